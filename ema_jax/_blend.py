@@ -1,0 +1,112 @@
+"""The kernel, `average += rate * (weights - average)`, and its number formats."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+
+def is_averaged(dtype: Any) -> bool:
+    """Floating and complex leaves are averaged. The rest are copied."""
+    return jnp.issubdtype(dtype, jnp.inexact)
+
+
+def is_narrow(dtype: Any) -> bool:
+    """Whether this is a float of 16 bits or fewer."""
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+
+
+def requested_dtype(dtype: DTypeLike | None) -> np.dtype | None:
+    """Checks a `dtype` option."""
+    if dtype is None:
+        return None
+    dtype = jnp.dtype(dtype)
+    if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
+        raise ValueError(f"`dtype` must be bfloat16, float16, float32 or float64, not {dtype}.")
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ValueError(
+            "`dtype` is float64, but JAX's x64 mode is off. Turn it on with "
+            "jax.config.update('jax_enable_x64', True), or use ema(compensated=True)."
+        )
+    return dtype
+
+
+def storage_dtype(dtype: Any, requested: np.dtype | None = None) -> Any:
+    """The dtype that a leaf's average is kept in. (`jnp.promote_types` raises on fp8 and keys.)"""
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return dtype if requested is None else np.dtype(f"c{2 * max(requested.itemsize, 4)}")
+    if requested is not None and is_averaged(dtype):
+        return requested
+    return np.dtype(np.float32) if is_narrow(dtype) else dtype
+
+
+@jax.jit  # Traced once for each shape, not for each leaf. XLA inlines it.
+def blend(
+    average: jax.Array,
+    residual: jax.Array | None,
+    weights: jax.Array,
+    rate: jax.Array,
+    seed: jax.Array | None,
+) -> tuple[jax.Array, jax.Array | None]:
+    """One leaf's next average and residual. A narrow average needs a `seed` for its rounding."""
+    if not is_averaged(average.dtype):
+        return lax.select(rate != 0, weights, average), residual
+
+    wide = storage_dtype(average.dtype)
+    old, target = average.astype(wide), _as_the_model_holds(weights).astype(wide)
+    if residual is None:
+        new = old + rate.astype(wide) * (target - old)
+    else:  # Kahan: the true average is `old + residual`.
+        change = residual + rate.astype(wide) * (target - old - residual)
+        new = old + change
+    # The formula misses `target` by a rounding at rate 1, lets NaN in at rate 0, and turns a
+    # constant infinity into NaN.
+    copies, moves = rate == 1, (rate != 0) & jnp.isfinite(old)
+    if residual is not None:
+        lost = lax.select(moves, change - (new - old), residual)  # pyright: ignore
+        residual = lax.select(copies, jnp.zeros_like(lost), lost)
+    new = lax.select(copies, target, lax.select(moves, new, old))
+    return (new if seed is None else _round_stochastically(new, average.dtype, seed)), residual
+
+
+def _as_the_model_holds(weights: jax.Array) -> jax.Array:
+    """Under jit XLA drops a rounding to 16 bits that a widening follows. This keeps it."""
+    if not is_narrow(weights.dtype):
+        return weights
+    # Float32's own exponent width, since a smaller one would flush float16's subnormals.
+    return lax.reduce_precision(weights.astype(jnp.float32), 8, jnp.finfo(weights.dtype).nmant)
+
+
+def leaf_seed(step: jax.Array, index: int) -> jax.Array:
+    """A seed for one leaf at one step. Nothing else enters, so replicas and resumes agree."""
+    return _scramble(_scramble(step.astype(jnp.uint32))) + np.uint32(index * 0x632BE5AB % 2**32)
+
+
+def _scramble(bits: jax.Array) -> jax.Array:
+    """A cheap hash with good top bits. `jax.random` would triple the update's time."""
+    bits = bits * np.uint32(0x9E3779B1)
+    return (bits ^ (bits >> 15)) * np.uint32(0x85EBCA6B)
+
+
+def _round_stochastically(value: jax.Array, dtype: Any, seed: jax.Array) -> jax.Array:
+    """Rounds float32 up or down, without bias: rounded to nearest, small steps would vanish."""
+    info = jnp.finfo(dtype)
+    dropped = 23 - info.nmant
+    # Global indices from iotas: the same on any mesh, with no data moved.
+    index, stride = seed, 1
+    for axis in reversed(range(value.ndim)):
+        index += lax.broadcasted_iota(jnp.uint32, value.shape, axis) * np.uint32(stride % 2**32)
+        stride *= value.shape[axis]
+
+    lifted, lift = value, None
+    if info.nexp < 8:  # Subnormals have the spacing of the lowest binade: round them there.
+        tiny = float(info.smallest_normal)
+        lift = jnp.copysign(tiny, value) * (abs(value) < tiny).astype(value.dtype)
+        lifted = value + lift
+    bits = lax.bitcast_convert_type(lifted, jnp.uint32) + (_scramble(index) >> (32 - dropped))
+    rounded = lax.bitcast_convert_type(bits >> dropped << dropped, jnp.float32)
+    rounded = rounded if lift is None else rounded - lift
+    return lax.select(jnp.isnan(value), value, rounded).astype(dtype)  # A carry can undo a NaN.

@@ -1,0 +1,149 @@
+"""Finding an average in an optimizer state, and checking its place in the chain.
+
+States are known by their field names, since Orbax restores them as plain dicts and lists.
+"""
+
+import collections
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from ema_jax._paths import Path, PyTree, children, name_of
+
+# Fields that wrap a transform and add nothing: optax.masked, inject_hyperparams and partition.
+_WRAPPING = ("inner_state", "inner_states")
+_AROUND = {"fast_state": "optax.lookahead", "base_optimizer_state": "schedule_free"}
+_NOT_NAMES = {*_WRAPPING, *_AROUND, "inner_opt_state", "ema_switch", "opt_state"}
+
+
+class Found(NamedTuple):
+    """An average's state, or under `optax.partition` one part of it."""
+
+    path: Path
+    names: Path  # The named_chain entries that hold it, outermost first.
+    state: Any
+    misplaced: str | None
+
+
+def fields(node: Any) -> Mapping[str, Any]:
+    """A state's fields, whether it is a NamedTuple or a dict."""
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return dict(zip(node._fields, node, strict=True))  # pyright: ignore
+    return node if isinstance(node, Mapping) else {}
+
+
+def is_average(node: Any) -> bool:
+    known = fields(node)
+    return "ema_step" in known and "ema_params" in known
+
+
+def _holds(node: Any, *names: str) -> bool:
+    def match(x: Any) -> bool:
+        return all(name in fields(x) for name in names)
+
+    return any(map(match, jax.tree.leaves(node, is_leaf=match)))
+
+
+def _is_chain(node: Any) -> bool:
+    return type(node) in (tuple, list, collections.OrderedDict)
+
+
+def _only_averages(node: Any) -> bool:
+    """Whether this is the state of transforms that all leave the updates alone."""
+    if is_average(node):
+        return True
+    known = fields(node)
+    if "inner_state" in known and "notfinite_count" not in known:
+        return _only_averages(known["inner_state"])
+    if "inner_states" in known:
+        node = known["inner_states"]
+    if "ema_switch" in known or not (_is_chain(node) or isinstance(node, dict)):
+        return False
+    parts = [child for _, child in children(node)[0]]
+    return bool(parts) and all(map(_only_averages, parts))
+
+
+def _misplaced(before: list[Any], after: list[Any]) -> str | None:
+    if not all(map(_only_averages, after)):
+        return (
+            "another transform follows it in the chain, so it averages weights that the model "
+            "never has. Put it last: optax.chain(optimizer, ema_jax.ema(...))"
+        )
+    if _holds(before, "mini_step", "gradient_step"):
+        return (
+            "it follows optax.MultiSteps, so it would advance on every mini-step. Put it inside: "
+            "optax.MultiSteps(optax.chain(optimizer, ema_jax.ema(...)), k)"
+        )
+    return None
+
+
+def averages_in(
+    node: PyTree, path: Path = (), names: Path = (), misplaced: str | None = None
+) -> Iterator[Found]:
+    """Every average in a tree."""
+    if is_average(node):
+        yield Found(path, names, node, misplaced)
+    elif _holds(node, "ema_step", "ema_params"):
+        entries = children(node)[0]
+        parts = [child for _, child in entries]
+        has_names = isinstance(node, Mapping) and path[-1:] != ("inner_states",)
+        for index, (key, child) in enumerate(entries):
+            problem = misplaced
+            if key in _AROUND:
+                problem = (
+                    f"it is inside {_AROUND[key]}, which changes the updates after it. "
+                    f"Put it outside: optax.chain({_AROUND[key]}(...), ema_jax.ema(...))"
+                )
+            elif _is_chain(node):
+                problem = problem or _misplaced(parts[:index], parts[index + 1 :])
+            named = has_names and key not in _NOT_NAMES
+            yield from averages_in(child, (*path, key), (*names, key) if named else names, problem)
+
+
+def named(found: list[Found], name: str | None) -> list[Found]:
+    """Those that answer to `name`."""
+    if name is None:
+        return found
+    return [part for part in found if name in part.path or name == name_of(part.names)]
+
+
+def several(found: list[Found]) -> ValueError:
+    names = dict.fromkeys(repr(name_of(part.names)) if part.names else "unnamed" for part in found)
+    return ValueError(
+        f"The optimizer state holds several averages ({', '.join(names)}). Give each an entry in "
+        "optax.named_chain, and choose one with `name=` (`ema_name=` for a TrainState)."
+    )
+
+
+def refuse_misplaced(found: list[Found]) -> None:
+    for part in found:
+        if part.misplaced:
+            raise ValueError(
+                f"The average is misplaced: {part.misplaced}. If this is not a chain (say, your "
+                "own tuple of states), pass check_order=False."
+            )
+
+
+def find(opt_state: PyTree, name: str | None, check_order: bool) -> list[Found]:
+    """The parts of the one average that is meant. Raises if there is none, or it is misplaced."""
+    everything = list(averages_in(opt_state))
+    if not everything:
+        hint = ""
+        if _holds(opt_state, "count", "ema"):
+            hint = " It holds the state of optax.ema, which averages the updates, not the weights."
+        raise ValueError(
+            f"The optimizer state holds no average of the weights.{hint} Use "
+            "`tx = optax.chain(optimizer, ema_jax.ema(...))` and initialise it with `tx.init`."
+        )
+    found = named(everything, name)
+    if not found:
+        names = sorted({name_of(part.names) for part in everything if part.names})
+        raise ValueError(
+            f"No average is named {name!r}. The names, from optax.named_chain, are {names}."
+        )
+    if len({part.names for part in found}) > 1:
+        raise several(found)
+    if check_order:
+        refuse_misplaced(found)
+    return found

@@ -1,0 +1,35 @@
+"""Decay schedules. `t` is the number of steps finished before the update: 0 on the first."""
+
+from ema_jax.schedules._config import from_config, to_config
+from ema_jax.schedules._decays import (
+    constant,
+    cosine,
+    debiased,
+    dynamic,
+    half_life,
+    inverse_power,
+    power,
+    uniform,
+)
+from ema_jax.schedules._horizon import Horizon, horizon, step_weights
+from ema_jax.schedules._schedule import Schedule
+from ema_jax.schedules._wrappers import every, start_at
+
+__all__ = [
+    "Horizon",
+    "Schedule",
+    "constant",
+    "cosine",
+    "debiased",
+    "dynamic",
+    "every",
+    "from_config",
+    "half_life",
+    "horizon",
+    "inverse_power",
+    "power",
+    "start_at",
+    "step_weights",
+    "to_config",
+    "uniform",
+]

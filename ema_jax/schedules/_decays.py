@@ -1,0 +1,138 @@
+"""The basic schedules.
+
+Each formula gives the rate, `1 - decay`, and never subtracts two nearly equal float32 numbers.
+"""
+
+import math
+from typing import Any
+
+from jax.typing import ArrayLike
+
+from ema_jax._arguments import fraction, integer, positive
+from ema_jax.schedules._schedule import Schedule, define
+
+
+def flat_from_rate(rate: Any, **arguments: Any) -> Schedule:
+    """`constant`, given `1 - decay`, which keeps its digits as a traced argument."""
+    return define("constant", lambda t, xp: xp.full_like(t, rate, dtype=float), **arguments)
+
+
+def dynamic_from_rate(rate: Any, ramp: float = 10, **arguments: Any) -> Schedule:
+    """`dynamic`, given `1 - decay`."""
+    return define(
+        "dynamic",
+        lambda t, xp: xp.maximum(rate, (ramp - 1) / (ramp + t.astype(float))),
+        **arguments,
+    )
+
+
+def constant(decay: ArrayLike) -> Schedule:
+    """The same decay at every step.
+
+    >>> print(f"{constant(0.999999).rate(0):.7g}")
+    1e-06
+    """
+    value = fraction("decay", decay)
+    return flat_from_rate(1 - value, decay=value)
+
+
+def dynamic(decay: ArrayLike = 0.999, warmup: float = 10) -> Schedule:
+    """`min(decay, (1 + t) / (warmup + t))`: forgets the initial weights quickly.
+
+    >>> print(f"{dynamic()(0):.3f} {dynamic()(100):.3f} {dynamic()(100_000):.3f}")
+    0.100 0.918 0.999
+    """
+    value, warmup = fraction("decay", decay), positive("warmup", warmup)
+    if warmup < 1:
+        raise ValueError(f"`warmup` must be at least 1, which is no warm-up, but is {warmup}.")
+    return dynamic_from_rate(1 - value, warmup, decay=value, warmup=warmup)
+
+
+def debiased(decay: ArrayLike) -> Schedule:
+    """Rate `(1 - decay) / (1 - decay^(t+1))`: Adam's correction. No initial weights remain."""
+    value = fraction("decay", decay)
+
+    def formula(t: Any, xp: Any) -> Any:
+        rate = xp.maximum(1 - value, 1e-30)  # At decay 1, 0/0 tends to the plain mean.
+        filled = -xp.expm1((t.astype(float) + 1) * xp.log1p(-rate))
+        return xp.where(t == 0, 1.0, xp.minimum(rate / filled, 1.0))
+
+    return define("debiased", formula, decay=value)
+
+
+def uniform() -> Schedule:
+    """`t / (t + 1)`: the plain mean of the weights after each step, as in SWA."""
+    return define("uniform", lambda t, xp: 1 / (t.astype(float) + 1))
+
+
+def power(sigma_rel: float) -> Schedule:
+    """`(t / (t + 1))^(g + 1)`: an average whose width is `sigma_rel` of the run so far.
+
+    `g` is the largest root of `sigma_rel^2 = (g + 1) / ((g + 2)^2 (g + 3))` (Karras et al. 2024,
+    arXiv 2312.02696). There is none above a `sigma_rel` of 0.3003.
+    """
+    sigma_rel = positive("sigma_rel", sigma_rel)
+    if sigma_rel > math.sqrt((5 * math.sqrt(5) - 11) / 2):
+        raise ValueError(
+            f"No power average has a `sigma_rel` of {sigma_rel}: it must be below 0.3003. "
+            "Usual values are 0.05 to 0.2."
+        )
+    # With y = g + 7/3 the cubic is y^3 - 3 a y + b = 0, whose roots are real: Viete's formula.
+    a, b = (sigma_rel**-2 + 1 / 3) / 3, 4 / 3 * sigma_rel**-2 + 2 / 27
+    exponent = 2 * math.sqrt(a) * math.cos(math.acos(max(-b / (2 * a**1.5), -1)) / 3) - 4 / 3
+    return define(
+        "power",
+        lambda t, xp: -xp.expm1(exponent * xp.log1p(-1 / (t.astype(float) + 1))),
+        sigma_rel=sigma_rel,
+    )
+
+
+def inverse_power(
+    decay: ArrayLike, inv_gamma: float = 1.0, power: float = 2 / 3, min_decay: ArrayLike = 0.0
+) -> Schedule:
+    """`1 - (1 + t / inv_gamma)^-power`, clipped to `[min_decay, decay]`."""
+    high, low = fraction("decay", decay), fraction("min_decay", min_decay)
+    inv_gamma, power = positive("inv_gamma", inv_gamma), positive("power", power)
+    if isinstance(high, float) and isinstance(low, float) and low > high:
+        raise ValueError(f"`min_decay` ({low}) must not be above `decay` ({high}).")
+    return define(
+        "inverse_power",
+        lambda t, xp: xp.clip((1 + t.astype(float) / inv_gamma) ** -power, 1 - high, 1 - low),
+        decay=high,
+        inv_gamma=inv_gamma,
+        power=power,
+        min_decay=low,
+    )
+
+
+def half_life(examples: float, batch_size: float = 1, ramp: float | None = None) -> Schedule:
+    """Halves a step's weight every `examples` examples, whatever the batch size.
+
+    With `ramp`, the half-life is at most that share of the examples seen so far.
+    """
+    examples, batch_size = positive("examples", examples), positive("batch_size", batch_size)
+    ramp = None if ramp is None else positive("ramp", ramp)
+
+    def formula(t: Any, xp: Any) -> Any:
+        steps = xp.full_like(t, examples / batch_size, dtype=float)
+        if ramp is not None:
+            steps = xp.minimum(steps, ramp * t.astype(float))
+        return -xp.expm1(-math.log(2) / steps)
+
+    return define("half_life", formula, examples=examples, batch_size=batch_size, ramp=ramp)
+
+
+def cosine(start: ArrayLike, steps: int, end: ArrayLike = 1.0) -> Schedule:
+    """From `start` to `end` on half a cosine over `steps`, then `end`: BYOL and DINO teachers."""
+    first, last = fraction("start", start), fraction("end", end)
+    steps = integer("steps", steps, 1)
+
+    def formula(t: Any, xp: Any) -> Any:
+        done = xp.minimum(t, steps)
+        # Sines of exact integer distances stay accurate at both ends, where a cosine would cancel.
+        ahead, behind = (
+            xp.sin(n.astype(float) * (math.pi / 2 / steps)) ** 2 for n in (steps - done, done)
+        )
+        return xp.minimum((1 - first) * ahead + (1 - last) * behind, 1.0)
+
+    return define("cosine", formula, start=first, steps=steps, end=last)

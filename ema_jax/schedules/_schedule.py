@@ -1,0 +1,80 @@
+"""The value that every schedule factory returns."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from ema_jax._arguments import fraction, step_count
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Schedule:
+    """A decay for each step. Immutable, and hashable unless it holds a tracer.
+
+    Calling it gives the decay, so it is also an optax schedule. Make one with this module's
+    functions: the constructor and the fields are private.
+    """
+
+    _name: str
+    _arguments: tuple[tuple[str, Any], ...]
+    # (integer steps, numpy or jax.numpy) -> rates. One formula serves training and float64 maths.
+    _formula: Callable[[Any, Any], Any] = dataclasses.field(compare=False)
+    # Whether it has whole steps at rate 0, which are worth a branch around the update.
+    _skips: bool = dataclasses.field(compare=False)
+
+    def __call__(self, step: ArrayLike) -> jax.Array:
+        """The decay of the update that follows `step` finished steps."""
+        return 1 - self.rate(step)
+
+    def rate(self, step: ArrayLike) -> jax.Array:
+        """`1 - decay`, computed directly, so it keeps its digits when the decay is near 1."""
+        steps = jnp.asarray(step_count(step))
+        return jnp.full_like(steps, self._formula(steps, jnp), dtype=float)
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in self._arguments)
+        return f"{self._name}({arguments})"
+
+
+ScheduleLike: TypeAlias = Schedule | Callable[[Any], Any]
+Decay: TypeAlias = ArrayLike | ScheduleLike
+
+
+def define(
+    name: str, formula: Callable[[Any, Any], Any], *, skips: bool = False, **arguments: Any
+) -> Schedule:
+    """A schedule, whose `name` and `arguments` are the call that makes it again."""
+    return Schedule(name, tuple(arguments.items()), formula, skips)
+
+
+def as_schedule(schedule: ScheduleLike) -> Schedule:
+    """Wraps any `step -> decay` function."""
+    if isinstance(schedule, Schedule):
+        return schedule
+    if not callable(schedule):
+        raise TypeError(
+            f"Expected a schedule or a `step -> decay` function, but got {schedule!r}. "
+            "For a number, use schedules.constant(decay) or schedules.dynamic(decay)."
+        )
+
+    def rate(step: jax.Array) -> jax.Array:
+        return jnp.asarray(1 - fraction("decay", schedule(step)), float)
+
+    return define(
+        "function", lambda t, xp: xp.asarray(jnp.vectorize(rate)(t), float), function=schedule
+    )
+
+
+def float64_rates(schedule: Schedule, start: int, stop: int) -> np.ndarray:
+    """The rates of steps `start` to `stop - 1`, on the host."""
+    steps = np.arange(start, stop)
+    with np.errstate(divide="ignore"):  # A copy has a log-decay of -inf.
+        rates = np.broadcast_to(schedule._formula(steps, np), steps.shape)
+    if np.isnan(rates).any():
+        raise ValueError(f"{schedule} gives a decay outside [0, 1]. Clip it.")
+    return rates
