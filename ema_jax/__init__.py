@@ -1,6 +1,7 @@
 """Weight averaging for JAX."""
 
-from ema_jax import schedules
+from ema_jax import momentum, presets, schedules
+from ema_jax._keep_best import keep_best
 from ema_jax._lookup import ema_params, has_ema, set_ema
 from ema_jax._mask import select
 from ema_jax._placement import shard_over
@@ -17,6 +18,9 @@ __all__ = [
     "ema_params",
     "ema_update",
     "has_ema",
+    "keep_best",
+    "momentum",
+    "presets",
     "schedules",
     "select",
     "set_ema",

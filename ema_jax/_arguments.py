@@ -36,11 +36,11 @@ def fraction(name: str, value: Any) -> Any:
     return float(value)
 
 
-def positive(name: str, value: Any) -> float:
+def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
     """A finite Python float above zero."""
     if isinstance(value, Tracer | str | bool) or not hasattr(value, "__float__"):
         raise TypeError(f"`{name}` must be a Python number, but is {value!r}.")
-    if not 0 < float(value) < math.inf:
+    if not (0 < float(value) < math.inf or (or_zero and value == 0)):
         raise ValueError(f"`{name}` must be finite and above 0, but is {value}.")
     return float(value)
 

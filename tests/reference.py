@@ -1,5 +1,7 @@
 """Independent float64 answers, and the loops that the tests share."""
 
+import json
+import pathlib
 import re
 
 import jax
@@ -7,6 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import AxisType
+
+
+def load_trace(name):
+    return json.loads((pathlib.Path(__file__).parent / "traces" / f"{name}.json").read_text())
 
 
 def float64_average(initial, trajectory, decays):
