@@ -1,10 +1,15 @@
 """Weight averaging for JAX."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from ema_jax import momentum, presets, schedules
+from ema_jax._batch_stats import recompute_batch_stats
 from ema_jax._keep_best import keep_best
 from ema_jax._lookup import ema_params, has_ema, set_ema
 from ema_jax._mask import select
 from ema_jax._placement import shard_over
+from ema_jax._report import metrics, summary
 from ema_jax._state import ParamsEmaState
 from ema_jax._train_state import TrainState
 from ema_jax._transform import ema, switch_ema
@@ -19,11 +24,26 @@ __all__ = [
     "ema_update",
     "has_ema",
     "keep_best",
+    "metrics",
     "momentum",
     "presets",
+    "recompute_batch_stats",
     "schedules",
     "select",
     "set_ema",
     "shard_over",
+    "summary",
     "switch_ema",
 ]
+
+if TYPE_CHECKING:
+    from ema_jax import checkpoint as checkpoint
+    from ema_jax import nnx as nnx
+    from ema_jax import posthoc as posthoc
+else:
+
+    def __getattr__(name: str) -> object:
+        # These import Orbax or NNX, which take seconds, so they load on first use.
+        if name in ("checkpoint", "nnx", "posthoc"):
+            return importlib.import_module(f"ema_jax.{name}")
+        raise AttributeError(f"module 'ema_jax' has no attribute {name!r}")

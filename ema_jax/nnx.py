@@ -1,0 +1,136 @@
+"""Flax NNX: the averaged model, and an optimizer that averages `BatchStat` too."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import jax
+import optax
+from flax import nnx
+
+from ema_jax import _batch_stats
+from ema_jax._followers import follow
+from ema_jax._lookup import drop_in, read_state, restarted, set_ema
+from ema_jax._paths import Path, PyTree, by_path, map_leaves
+from ema_jax._placement import fresh_copy
+from ema_jax._state import ParamsEmaState
+from ema_jax._update import ema_init
+
+__all__ = ["Optimizer", "ema_model", "recompute_batch_stats"]
+
+Model = TypeVar("Model", bound=nnx.Module)
+
+
+class Optimizer(nnx.Optimizer):
+    """`nnx.Optimizer`, which also averages other variables at the weights' rate.
+
+    To average the weights alone, `nnx.Optimizer` is enough.
+
+    Args:
+        model: The model to train.
+        tx: An optax chain that ends in `ema`.
+        wrt: The variables to train.
+        ema_collections: A filter for the other variables to average. The rest are read live.
+        ema_name: Which average they follow, where `tx` has several.
+        check_order: Whether to refuse an average that is misplaced in its chain.
+    """
+
+    def __init__(
+        self,
+        model: nnx.Module,
+        tx: optax.GradientTransformation,
+        *,
+        wrt: Any,
+        ema_collections: Any = nnx.BatchStat,
+        ema_name: str | None = None,
+        check_order: bool = True,
+    ) -> None:
+        super().__init__(model, tx, wrt=wrt)
+        self.ema_filter = nnx.All(ema_collections, nnx.Not(wrt))
+        self.ema_name, self.check_order = ema_name, check_order
+        self._ema_state()
+        averages = ema_init(self._followed(model))
+        self.ema_collections = nnx.data(jax.tree.map(nnx.OptState, averages))
+
+    def update(self, model: nnx.Module, grads: PyTree, /, **kwargs: Any) -> optax.Updates:
+        """Takes an optimizer step, which advances the averages."""
+        before = self._ema_state().ema_step
+        updates = super().update(model, grads, **kwargs)
+        after = self._ema_state()._replace(ema_params=None)
+        averages = follow(nnx.as_pure(self.ema_collections), self._followed(model), before, after)
+        nnx.update(self.ema_collections, averages)
+        return updates
+
+    def set_ema(self, model: nnx.Module, *, step: int) -> None:
+        """Restarts the averages from `model`, with the schedule at `step`."""
+        opt_state = set_ema(
+            nnx.as_pure(self.opt_state),
+            nnx.state(model, self.wrt),
+            step=step,
+            name=self.ema_name,
+            check_order=self.check_order,
+        )
+        averages = restarted(nnx.as_pure(self.ema_collections), self._followed(model))
+        nnx.update(self.opt_state, nnx.state(opt_state))
+        nnx.update(self.ema_collections, averages)
+
+    def _ema_state(self) -> ParamsEmaState:
+        return read_state(self.opt_state, self.ema_name, self.check_order)
+
+    def _followed(self, model: nnx.Module) -> PyTree:
+        return nnx.as_pure(nnx.state(model, self.ema_filter))
+
+
+def ema_model(
+    model: Model, optimizer: nnx.Optimizer, *, name: str | None = None, check_order: bool = True
+) -> Model:
+    """A separate model with the averaged weights. It shares no array with `model`.
+
+    Variable types, tied weights and the train or eval mode are kept. What is not averaged, such
+    as frozen weights and Dropout's keys, is copied from `model`. No gradient flows through it.
+
+    Args:
+        model: The live model.
+        optimizer: An `nnx.Optimizer` whose chain ends in `ema`, or this module's `Optimizer`.
+        name: Which entry of an `optax.named_chain`, where there are several averages.
+        check_order: Whether to refuse an average that is misplaced in its chain.
+    """
+    averages: dict[Path, Any] = {}
+    if isinstance(optimizer, Optimizer):
+        name, check_order = name or optimizer.ema_name, check_order and optimizer.check_order
+        averages |= by_path(drop_in(optimizer.ema_collections, optimizer._followed(model)))
+    weights = read_state(optimizer.opt_state, name, check_order).ema_params
+    averages |= by_path(drop_in(weights, nnx.state(model, optimizer.wrt)))
+    return _copy(model, averages)
+
+
+def recompute_batch_stats(
+    apply: Callable[[Model, Any], Any], model: Model, batches: Iterable[Any]
+) -> Model:
+    """A separate model with fresh BatchNorm statistics, as `ema_jax.recompute_batch_stats` gives.
+
+    Args:
+        apply: `apply(model, batch)` runs a forward pass. Layers in eval mode are left as they are.
+        model: Usually the result of `ema_model`.
+        batches: The data, read once.
+    """
+    scratch = _copy(model, {})
+
+    def forward(statistics: PyTree, batch: Any) -> PyTree:
+        # A copy, since `apply` may donate the model.
+        nnx.update(scratch, jax.tree.map(fresh_copy, statistics))
+        apply(scratch, batch)
+        return nnx.as_pure(nnx.state(scratch, nnx.BatchStat))
+
+    statistics = nnx.as_pure(nnx.state(model, nnx.BatchStat))
+    return _copy(model, by_path(_batch_stats.recompute_batch_stats(forward, statistics, batches)))
+
+
+def _copy(model: Model, replacements: dict[Path, Any]) -> Model:
+    """Copies every array, so that donating the live model or the optimizer cannot delete one."""
+
+    def copy(path: Path, leaf: Any) -> Any:
+        leaf = replacements.get(path, leaf)
+        return jax.lax.stop_gradient(fresh_copy(leaf)) if isinstance(leaf, jax.Array) else leaf
+
+    structure, state = nnx.split(model)
+    return nnx.merge(structure, map_leaves(copy, state))

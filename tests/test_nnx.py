@@ -1,0 +1,118 @@
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import ema_jax
+from ema_jax.nnx import Optimizer, ema_model
+from tests.models import X
+from tests.reference import float64_average, warm_decays
+
+
+class Model(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.first = nnx.Linear(4, 4, rngs=rngs)
+        self.norm = nnx.BatchNorm(4, momentum=0.5, rngs=rngs)
+        self.dropout = nnx.Dropout(0.1, rngs=rngs)
+        self.last = nnx.LoRALinear(4, 4, lora_rank=2, rngs=rngs)
+        self.last.kernel = self.first.kernel
+
+    def __call__(self, x):
+        return self.last(self.dropout(self.norm(self.first(x))))
+
+
+@nnx.jit(donate_argnums=(0, 1))
+def train_step(model, optimizer):
+    grads = nnx.grad(lambda m: ((m(X) - X) ** 2).mean(), argnums=nnx.DiffState(0, optimizer.wrt))
+    optimizer.update(model, grads(model))
+
+
+def values(model, kind=(nnx.Param, nnx.BatchStat)):
+    return jax.tree.map(np.array, nnx.to_pure_dict(nnx.state(model, kind)))
+
+
+def sgd_ema(**options):
+    return optax.chain(optax.sgd(0.1), ema_jax.ema(**options))
+
+
+@pytest.mark.parametrize(
+    ("make", "wrt", "averaged", "options"),
+    [
+        (nnx.Optimizer, nnx.Param, nnx.Param, {}),
+        (nnx.Optimizer, nnx.LoRAParam, nnx.LoRAParam, dict(compensated=True)),
+        (nnx.Optimizer, nnx.Param, nnx.PathContains("first"), dict(mask=ema_jax.select("first"))),
+        (Optimizer, nnx.Param, (nnx.Param, nnx.BatchStat), dict(skip_nonfinite=True)),
+        (Optimizer, nnx.LoRAParam, (nnx.LoRAParam, nnx.BatchStat), {}),
+    ],
+)
+def test_the_averaged_model(make, wrt, averaged, options):
+    model = Model()
+    optimizer, history = make(model, sgd_ema(**options), wrt=wrt), [values(model, averaged)]
+    for _ in range(4):
+        train_step(model, optimizer)
+        history.append(values(model, averaged))
+    live, average = values(model), ema_model(model, optimizer)
+    chex.assert_trees_all_equal(values(model), live)
+    rest = nnx.All((nnx.Param, nnx.BatchStat), nnx.Not(averaged))
+    chex.assert_trees_all_equal(values(average, rest), values(model, rest))
+
+    train_step(model, optimizer)  # Donates both: the averaged model must not follow or die.
+    expected = jax.tree.map(
+        lambda w, *ws: float64_average(w, ws, warm_decays(0.999, 4))[-1], *history
+    )
+    chex.assert_trees_all_close(values(average, averaged), expected, atol=1e-6)
+    assert average.last.kernel is average.first.kernel
+    assert type(average.last.lora.lora_a) is nnx.LoRAParam
+    count = int(model.dropout.rngs.count[...])
+    assert not np.array_equal(average(X), average(X))
+    assert model.dropout.rngs.count[...] == count
+
+
+def test_set_ema_and_a_named_average():
+    tx = optax.named_chain(("sgd", optax.sgd(0.1)), ("a", ema_jax.ema()), ("b", ema_jax.ema(0.0)))
+    model = Model()
+    optimizer = Optimizer(model, tx, wrt=nnx.Param, ema_name="a")
+    train_step(model, optimizer)
+    weights = nnx.state(model, nnx.Param)
+    assert ema_jax.metrics(optimizer.opt_state, weights, name="a")["ema/distance"] > 0
+    copy = ema_model(model, optimizer, name="b")
+    chex.assert_trees_all_equal(values(copy, nnx.Param), values(model, nnx.Param))
+    optimizer.set_ema(model, step=45)
+    chex.assert_trees_all_equal(values(ema_model(model, optimizer)), values(model))
+    train_step(model, optimizer)
+    assert (
+        ema_jax.metrics(optimizer.opt_state, nnx.state(model, nnx.Param), name="a")["ema/step"]
+        == 46
+    )
+
+
+def test_a_bfloat16_teacher_inside_the_step_passes_no_gradient():
+    model = nnx.Linear(4, 4, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    optimizer = Optimizer(model, sgd_ema(mask=ema_jax.select("kernel")), wrt=nnx.Param)
+    grads = nnx.jit(nnx.grad(lambda m, o: ema_model(m, o)(X).sum()))(model, optimizer)
+    assert optax.tree.norm(grads) == 0
+    assert ema_model(model, optimizer).kernel.dtype == jnp.bfloat16
+
+
+def test_recompute_batch_stats():
+    model, before = Model(), values(Model())
+    fresh = ema_jax.nnx.recompute_batch_stats(nnx.jit(Model.__call__), model, [X[:3], X[3:]])
+    rows = np.asarray(model.first(X), np.float64)
+    np.testing.assert_allclose(fresh.norm.mean[...], rows.mean(0), atol=1e-6)
+    np.testing.assert_allclose(fresh.norm.var[...], rows.var(0), atol=1e-5)
+    chex.assert_trees_all_equal(values(model), before)
+
+
+def test_bad_input():
+    model = Model()
+    with pytest.raises(ValueError, match="misplaced"):
+        Optimizer(model, optax.chain(ema_jax.ema(), optax.sgd(0.1)), wrt=nnx.Param)
+    with pytest.raises(ValueError, match="no average"):
+        ema_model(model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param))
+    with pytest.raises(ValueError, match="training mode"):
+        model.eval()
+        ema_jax.nnx.recompute_batch_stats(Model.__call__, model, [X])
