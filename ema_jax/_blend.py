@@ -82,10 +82,10 @@ def _as_the_model_holds(weights: jax.Array) -> jax.Array:
 
 def leaf_seed(step: jax.Array, index: int) -> jax.Array:
     """A seed for one leaf at one step. Nothing else enters, so replicas and resumes agree."""
-    return _scramble(_scramble(step.astype(jnp.uint32))) + np.uint32(index * 0x632BE5AB % 2**32)
+    return scramble(scramble(step.astype(jnp.uint32))) + np.uint32(index * 0x632BE5AB % 2**32)
 
 
-def _scramble(bits: jax.Array) -> jax.Array:
+def scramble(bits: jax.Array) -> jax.Array:
     """A cheap hash with good top bits. `jax.random` would triple the update's time."""
     bits = bits * np.uint32(0x9E3779B1)
     return (bits ^ (bits >> 15)) * np.uint32(0x85EBCA6B)
@@ -106,7 +106,7 @@ def _round_stochastically(value: jax.Array, dtype: Any, seed: jax.Array) -> jax.
         tiny = float(info.smallest_normal)
         lift = jnp.copysign(tiny, value) * (abs(value) < tiny).astype(value.dtype)
         lifted = value + lift
-    bits = lax.bitcast_convert_type(lifted, jnp.uint32) + (_scramble(index) >> (32 - dropped))
+    bits = lax.bitcast_convert_type(lifted, jnp.uint32) + (scramble(index) >> (32 - dropped))
     rounded = lax.bitcast_convert_type(bits >> dropped << dropped, jnp.float32)
     rounded = rounded if lift is None else rounded - lift
     return lax.select(jnp.isnan(value), value, rounded).astype(dtype)  # A carry can undo a NaN.

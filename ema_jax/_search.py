@@ -51,9 +51,9 @@ def _is_chain(node: Any) -> bool:
 
 def _only_averages(node: Any) -> bool:
     """Whether this is the state of transforms that all leave the updates alone."""
-    if is_average(node):
-        return True
     known = fields(node)
+    if is_average(node) or "ema_trail" in known:  # The trail is posthoc.Tracker's.
+        return True
     if "inner_state" in known and "notfinite_count" not in known:
         return _only_averages(known["inner_state"])
     if "inner_states" in known:

@@ -16,11 +16,14 @@ class Net(nn.Module):
         return nn.Dense(4)(nn.relu(x))
 
 
+NET = Net()
+
+
 def make_state(tx=None, cls=ema_jax.TrainState, **options):
-    variables = Net().init(jax.random.key(1), X)
+    variables = NET.init(jax.random.key(1), X)
     tx = optax.chain(optax.sgd(0.1), ema_jax.ema()) if tx is None else tx
     options.setdefault("collections", {"batch_stats": variables["batch_stats"]})
-    return cls.create(apply_fn=Net().apply, params=variables["params"], tx=tx, **options)
+    return cls.create(apply_fn=NET.apply, params=variables["params"], tx=tx, **options)
 
 
 def train_step(state, x=X):

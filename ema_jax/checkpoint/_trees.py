@@ -1,0 +1,93 @@
+"""Between pytrees and the flat, named arrays that files hold."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import traverse_util
+
+from ema_jax._blend import is_averaged
+from ema_jax._paths import Path, PyTree, by_path, is_hole, map_leaves, name_of, some_names
+from ema_jax._placement import placed_like, to_numpy
+
+
+def flattened(tree: PyTree) -> dict[str, np.ndarray]:
+    """The leaves on the host, by their paths joined with `/`."""
+    arrays: dict[str, np.ndarray] = {}
+
+    def collect(path: Path, leaf: Any) -> Any:
+        if is_hole(leaf):
+            return leaf
+        if name_of(path) in arrays:
+            raise ValueError(f"Two paths give the key {name_of(path)!r}. Rename one of them.")
+        if not _is_data(leaf):
+            raise TypeError(
+                f"The leaf {name_of(path)!r} is a {type(leaf).__name__}, not an array. "
+                "Leave it out: for Equinox, pass eqx.filter(model, eqx.is_array)."
+            )
+        arrays[name_of(path)] = to_numpy(leaf)
+        return leaf
+
+    map_leaves(collect, tree)
+    return arrays
+
+
+def nested(leaves: Mapping[Path, Any]) -> PyTree:
+    """Dicts within dicts."""
+    if leaves.keys() in ({()}, {("",)}):
+        return next(iter(leaves.values()))
+    for path in leaves:
+        if any(path[:n] in leaves for n in range(len(path))):
+            raise ValueError(
+                f"The key {name_of(path)!r} lies under another key that is an array, so they "
+                "cannot be nested. Load them with `like=`."
+            )
+    return traverse_util.unflatten_dict(dict(leaves))
+
+
+def shaped_like(
+    arrays: Mapping[str, np.ndarray], like: PyTree, source: object, holes: Collection[str] = ()
+) -> PyTree:
+    """`arrays` in the structure, dtypes and sharding of `like`, which fills the `holes`."""
+    wanted = {name_of(path) for path, leaf in by_path(like).items() if _is_data(leaf)}
+    if extra := arrays.keys() - wanted:
+        raise ValueError(
+            f"{source} has {some_names((name,) for name in extra)}, but `like` does not: it has "
+            f"{some_names((name,) for name in wanted - arrays.keys() or wanted)}. "
+            "Pass a tree like the one that was saved."
+        )
+
+    def fill(path: Path, leaf: Any) -> Any:
+        if name_of(path) in arrays and not is_hole(leaf):
+            return _like_leaf(arrays[name_of(path)], leaf, f"{name_of(path)!r} in {source}")
+        left_out = any(name_of(path[:n]) in holes for n in range(len(path) + 1))
+        if not _is_data(leaf) or (left_out and not isinstance(leaf, jax.ShapeDtypeStruct)):
+            return leaf
+        fix = "It was masked: pass real weights." if left_out else "Pass the tree that was saved."
+        raise ValueError(f"`like` has the leaf {name_of(path)!r}, but {source} does not. {fix}")
+
+    return map_leaves(fill, like)
+
+
+def _is_data(leaf: Any) -> bool:
+    return isinstance(
+        leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic | int | float | complex
+    )
+
+
+def _like_leaf(array: Any, like: Any, label: str) -> Any:
+    if isinstance(like, int | float | complex):
+        return _like_leaf(array, np.asarray(like), label).item()
+    if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+        array = jax.random.wrap_key_data(array, dtype=like.dtype)
+    kinds = {(is_averaged(x.dtype), jnp.iscomplexobj(x)) for x in (array, like)}
+    if array.shape != like.shape or len(kinds) > 1:
+        raise ValueError(
+            f"The leaf {label} is {array.dtype}{list(array.shape)}, but `like` has "
+            f"{like.dtype}{list(like.shape)}. Pass a tree of the same model."
+        )
+    if isinstance(like, np.ndarray | np.generic):
+        return array.astype(like.dtype)
+    return placed_like(array, like)

@@ -1,0 +1,37 @@
+"""The `ema-jax` command."""
+
+import argparse
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+
+from ema_jax._table import printable
+from ema_jax.cli import _average, _demo, _horizon, _inspect, _rebuild
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns its exit status."""
+    parser = argparse.ArgumentParser(prog="ema-jax", description="Weight averaging for JAX.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (_demo, _horizon, _average, _rebuild, _inspect):
+        name = module.__name__.rpartition("_")[2]
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns about its own internals.
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: _say("warning", message)
+            arguments.run(arguments)
+    except (OSError, ValueError, ModuleNotFoundError) as error:
+        _say("error", error)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"ema-jax: {kind}: {printable(message)}", file=sys.stderr)

@@ -1,0 +1,192 @@
+"""Tracking a few averages during training, and saving snapshots of them."""
+
+import json
+import logging
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+from jax.experimental import multihost_utils
+from jax.typing import DTypeLike
+
+from ema_jax._atomic import PathLike
+from ema_jax._blend import is_averaged, requested_dtype
+from ema_jax._lookup import read_state
+from ema_jax._paths import Path, PyTree, by_path, is_hole
+from ema_jax._placement import to_device, to_numpy
+from ema_jax._search import fields
+from ema_jax._transform import ema
+from ema_jax.posthoc import _folder
+from ema_jax.posthoc._fit import MAX_SCHEDULES, MAX_SNAPSHOTS
+from ema_jax.posthoc._trail import LENGTH, trail
+from ema_jax.schedules import power, to_config
+from ema_jax.schedules._horizon import run_length
+from ema_jax.schedules._schedule import Decay
+
+_logger = logging.getLogger("ema_jax")
+_DEFAULT_SCHEDULES = (power(0.05), power(0.10))
+
+
+class Tracker:
+    """Tracks a few averages, and saves the snapshots that `rebuild` and `sweep` read.
+
+    Args:
+        directory: A local or mounted folder for the snapshots. A resumed run uses the same.
+        schedules: The averages to track.
+        snapshot_dtype: What to save floating leaves in, if not as they are tracked.
+        **options: For each `ema`, such as `mask`, `every` or `offload`.
+
+    Attributes:
+        transform: Goes last in the chain. Its averages are named `posthoc_0`, `posthoc_1`, ...
+    """
+
+    transform: optax.GradientTransformationExtraArgs
+
+    def __init__(
+        self,
+        directory: PathLike,
+        schedules: Iterable[Decay] = _DEFAULT_SCHEDULES,
+        *,
+        snapshot_dtype: DTypeLike | None = None,
+        **options: Any,
+    ) -> None:
+        if options.get("skip_nonfinite"):
+            raise ValueError(
+                "skip_nonfinite would make the averages stray from their schedules. "
+                "Wrap the whole chain in optax.apply_if_finite, which holds the count too."
+            )
+        averages = {f"posthoc_{i}": ema(each, **options) for i, each in enumerate(schedules)}
+        if not 0 < len(averages) <= MAX_SCHEDULES:
+            raise ValueError(f"Give 1 to {MAX_SCHEDULES} schedules, not {len(averages)}.")
+        self._schedules = {name: average.schedule for name, average in averages.items()}
+        configs = json.dumps([to_config(each) for each in self._schedules.values()], sort_keys=True)
+        self._identity, self._dtype = zlib.crc32(configs.encode()), requested_dtype(snapshot_dtype)
+        self.transform = optax.named_chain(("trail", trail(self._identity)), *averages.items())
+        self._folder, self._writer = _folder.located(directory), None
+        self._saved_manifest()
+
+    def save(self, opt_state: PyTree, *, check_order: bool = True) -> None:
+        """Saves a snapshot in the background. With several processes, all call this.
+
+        Snapshots that this state does not descend from, as after a rollback, are moved to
+        `abandoned/`, and a warning is logged.
+
+        Args:
+            opt_state: The optimizer state, or any tree that holds it. It may be donated next.
+            check_order: Whether to refuse a transform that is misplaced in its chain.
+        """
+        states = [read_state(opt_state, name, check_order) for name in self._schedules]
+        step, marks = self._position(opt_state, [state.ema_step for state in states])
+        averages = [self._as_saved(state.ema_params) for state in states]
+        holes = [p for p, x in by_path(states[0].ema_params, holes=True).items() if is_hole(x)]
+        manifest = _folder.Manifest(
+            tuple(self._schedules.values()),
+            {path: (leaf.shape, leaf.dtype) for path, leaf in averages[0].items()},
+            tuple(holes),
+        )
+        _folder.located(self._folder)
+        saved = self._saved_manifest()
+        if saved is not None and list(saved.leaves.items()) != list(manifest.leaves.items()):
+            raise ValueError(
+                f"{self._folder} holds snapshots with other leaves, shapes or dtypes. "
+                "Use the same model, mask and snapshot_dtype, or a new folder."
+            )
+        steps = _folder.saved_steps(self._folder)
+        kept = self._ancestors(steps, step, marks)
+        if len({*kept, step}) * len(states) > MAX_SNAPSHOTS:
+            raise ValueError(
+                f"{self._folder} is at the limit of {MAX_SNAPSHOTS:,} snapshots (steps times "
+                "schedules). Delete some step_* folders, and save less often."
+            )
+
+        _barrier("read")
+        if jax.process_index() == 0:
+            if saved is None:
+                _folder.write_manifest(self._folder, manifest)
+            if stale := steps[len(kept) :]:
+                aside = _folder.abandon(self._folder, stale)
+                _logger.warning("Snapshots %s are of another history: moved to %s", stale, aside)
+        _barrier("moved")
+        if step not in kept:
+            self._write(step, int(marks[step % LENGTH]), averages)
+
+    def wait(self) -> None:
+        """Waits for the last save, as `rebuild`, `sweep` and the program's exit also do."""
+        _folder.located(self._folder)
+
+    def _saved_manifest(self) -> _folder.Manifest | None:
+        if not (self._folder / _folder.MANIFEST).exists() and not _folder.saved_steps(self._folder):
+            return None
+        saved = _folder.read_manifest(self._folder)
+        if saved.schedules != tuple(self._schedules.values()):
+            raise ValueError(
+                f"{self._folder} holds snapshots of {list(saved.schedules)}, not of "
+                f"{list(self._schedules.values())}. Use those schedules, or a new folder."
+            )
+        return saved
+
+    def _position(self, opt_state: PyTree, counts: list[Any]) -> tuple[int, np.ndarray]:
+        """The step and the trail, if the averages are what the schedules say."""
+
+        def is_trail(node: Any) -> bool:
+            return "ema_trail" in fields(node)
+
+        if jnp.ndim(counts[0]):
+            raise ValueError("This state is replicated. Pass flax.jax_utils.unreplicate(state).")
+        trails = filter(is_trail, jax.tree.leaves(opt_state, is_leaf=is_trail))
+        state = {k: to_numpy(*jax.tree.leaves(x)) for k, x in fields(next(trails, {})).items()}
+        if state.get("ema_trail_schedules") != self._identity:
+            raise ValueError(
+                "This state was tracked with other schedules. Use those, or begin anew with "
+                "`tx.init` and a new folder."
+            )
+        if any(to_numpy(count) != state["ema_trail_step"] for count in counts):
+            raise ValueError(
+                "A tracked average was restarted, so it no longer follows its schedule. "
+                "Begin anew with `tx.init` and a new folder."
+            )
+        return run_length("step", int(state["ema_trail_step"])), state["ema_trail"]
+
+    def _as_saved(self, average: PyTree) -> dict[Path, Any]:
+        def convert(leaf: Any) -> Any:
+            if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+                return jax.random.key_data(leaf)
+            is_real = is_averaged(leaf.dtype) and not jnp.iscomplexobj(leaf)
+            if self._dtype is None or not is_real:
+                return leaf
+            return to_device(leaf).astype(self._dtype)
+
+        return {path: convert(leaf) for path, leaf in by_path(average).items()}
+
+    def _ancestors(self, steps: list[int], step: int, marks: np.ndarray) -> list[int]:
+        """The saved steps that the state at `step` descends from."""
+        kept, has_forked = [each for each in steps if each <= step], False
+        while kept and step - kept[-1] < LENGTH:
+            if _folder.read_mark(self._folder, kept[-1]) == marks[kept[-1] % LENGTH]:
+                return kept
+            kept, has_forked = kept[:-1], True
+        return [] if has_forked else kept  # The trail is too short to vouch for the rest.
+
+    def _write(self, step: int, mark: int, averages: list[dict[Path, Any]]) -> None:
+        if self._writer is None:
+            self._writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
+            _folder.writers[self._writer] = self._folder
+        item = {
+            str(index): {str(number): leaf for number, leaf in enumerate(average.values())}
+            for index, average in enumerate(averages)
+        }
+        self._writer.save(
+            _folder.snapshot_path(self._folder, step),
+            args=ocp.args.PyTreeSave(item),  # pyright: ignore
+            custom_metadata={"mark": mark},
+        )
+
+
+def _barrier(name: str) -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(f"ema_jax.posthoc.{name}")

@@ -1,0 +1,140 @@
+import shutil
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx, serialization
+from flax.training import train_state
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import ema_jax
+from ema_jax import ema, select
+from ema_jax.checkpoint import load_ema
+from ema_jax.cli import main
+from tests import test_nnx
+from tests.models import make_state, trained
+from tests.reference import cpu_mesh, small_params, train
+
+
+def saved(path, tree):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(path, tree)
+    return path
+
+
+def on_mesh(state, devices):
+    mesh = cpu_mesh((devices,))
+    return jax.tree.map(
+        lambda x: jax.device_put(x, NamedSharding(mesh, P("data") if x.ndim else P())), state
+    )
+
+
+@pytest.mark.parametrize("library", ["orbax", "flax"])
+def test_the_whole_state_round_trips_onto_another_mesh(tmp_path, library):
+    options = dict(mask=select(exclude="*/bias"), compensated=True, skip_nonfinite=True)
+    tx = optax.chain(ema_jax.momentum.sgd(0.1, 0.9), ema(**options))
+    state, like = trained(on_mesh(make_state(tx), 4), 2), on_mesh(make_state(tx), 2)
+    if library == "orbax":
+        restored = ocp.StandardCheckpointer().restore(saved(tmp_path / "c", state), like)
+    else:
+        restored = on_mesh(serialization.from_bytes(like, serialization.to_bytes(state)), 2)
+    chex.assert_trees_all_equal(*jax.device_get((restored, state)))
+    assert len(restored.ema_params["Dense_0"]["kernel"].sharding.device_set) == 2
+    chex.assert_trees_all_close(
+        *jax.device_get((trained(restored, 1), trained(state, 1))), atol=1e-5
+    )
+
+
+def test_load_ema_from_a_managers_folder_reads_no_moment(tmp_path):
+    tx = optax.chain(optax.adam(0.1), ema(mask=select(exclude="Dense_1")))
+    state = trained(make_state(tx), 2)
+    # Without OCDBT each array has a folder, so what must stay unread can be emptied.
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False)
+    with ocp.CheckpointManager(tmp_path, item_handlers=handler) as manager:
+        manager.save(9, args=ocp.args.PyTreeSave(make_state(tx)))
+        manager.save(10, args=ocp.args.PyTreeSave(state))
+    moments = list(tmp_path.glob("10/default/opt_state.0.0.[mn]u.*/[0-9]*"))
+    assert len(moments) == 12
+    for chunk in moments:
+        chunk.write_bytes(b"unreadable")
+    chex.assert_trees_all_equal(load_ema(tmp_path), state.ema_params)
+    chex.assert_trees_all_equal(load_ema(tmp_path / "10", collections=True), state.ema_variables)
+    like = on_mesh(optax.tree.cast(make_state(tx).params, jnp.bfloat16), 2)
+    loaded = load_ema(tmp_path / "10" / "default", like)
+    chex.assert_trees_all_equal(
+        jax.device_get(loaded), optax.tree.cast(state.ema_params, jnp.bfloat16), strict=True
+    )
+    assert loaded["Dense_0"]["kernel"].sharding == like["Dense_0"]["kernel"].sharding
+
+
+def test_load_ema_from_a_bare_optimizer_state(tmp_path, capsys):
+    params = {**small_params(), "box": nn.Partitioned(jnp.ones(2), (None,)), "value": jnp.ones(1)}
+    tx = optax.named_chain(
+        ("sgd", optax.sgd(0.1)),
+        ("all", ema()),
+        ("part", optax.masked(ema(0.5), lambda p: {k: k != "b" for k in p})),
+    )
+    history, opt_state = train(tx, params, 3)
+    path = saved(tmp_path / "c", opt_state)
+    for name in ("all", "part"):
+        expected = ema_jax.ema_params(opt_state, history[-1], name=name)
+        chex.assert_trees_all_equal(load_ema(path, history[-1], name=name), expected)
+    assert jax.tree.leaves(load_ema(path, name="part")["b"]) == []
+    with pytest.raises(ValueError, match="'b/c'.*masked"):
+        load_ema(path, jax.eval_shape(lambda: params), name="part")
+    with pytest.raises(ValueError, match="'all', 'part'"):
+        load_ema(path)
+    assert main(["inspect", str(path)]) == 0
+    printed = capsys.readouterr().out
+    assert "the average 'part' at step 3" in printed
+    assert "3 averaged, 0 copied, 1 left out: 44 bytes" in printed
+
+
+def test_load_ema_from_nnx(tmp_path):
+    model = test_nnx.Model()
+    optimizer = nnx.Optimizer(model, test_nnx.sgd_ema(mask=select("first")), wrt=nnx.Param)
+    test_nnx.train_step(model, optimizer)
+    path = saved(tmp_path / "c", {"model": nnx.state(model), "optimizer": nnx.state(optimizer)})
+    expected = nnx.state(ema_jax.nnx.ema_model(model, optimizer), nnx.Param)
+    chex.assert_trees_all_equal(load_ema(path, nnx.state(model, nnx.Param)), expected)
+    np.testing.assert_array_equal(load_ema(path)["first"]["kernel"], expected["first"]["kernel"])
+
+
+def test_a_run_saved_without_an_average_gains_one(tmp_path):
+    adam, params = optax.adam(0.1), make_state().params
+    old = train_state.TrainState.create(apply_fn=None, params=params, tx=adam)
+    path = saved(tmp_path / "c", old.apply_gradients(grads=params))
+    with pytest.raises(ValueError, match="no average"):
+        load_ema(path)
+
+    old = ocp.StandardCheckpointer().restore(path, old)
+    tx = optax.chain(adam, ema())
+    state = ema_jax.TrainState.create(apply_fn=None, params=old.params, tx=tx)
+    state = state.replace(step=old.step, opt_state=(old.opt_state, state.opt_state[1]))
+    state = state.apply_gradients(grads=params)
+    chex.assert_trees_all_equal(state.params, old.apply_gradients(grads=params).params)
+    expected = optax.incremental_update(state.params, old.params, 0.9)
+    chex.assert_trees_all_close(state.ema_params, expected, atol=1e-6)
+
+
+def test_bad_checkpoints(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no folder"):
+        load_ema(tmp_path / "missing")
+    with pytest.raises(ValueError, match="no Orbax checkpoint"):
+        load_ema(tmp_path)
+    misplaced = saved(tmp_path / "a", optax.chain(ema(), optax.sgd(0.1)).init(jnp.ones(2)))
+    with pytest.raises(ValueError, match="misplaced"):
+        load_ema(misplaced)
+    np.testing.assert_array_equal(load_ema(misplaced, check_order=False), np.ones(2))
+    with pytest.raises(ValueError, match="no ema_jax.TrainState"):
+        load_ema(misplaced, check_order=False, collections=True)
+    shutil.rmtree(misplaced / "ocdbt.process_0")
+    (misplaced / "manifest.ocdbt").write_bytes(b"")
+    with pytest.raises(ValueError, match="Orbax cannot read"):
+        load_ema(misplaced, check_order=False)

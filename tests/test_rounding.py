@@ -1,0 +1,53 @@
+"""Stochastic rounding of a 16-bit average. Bounds are five standard errors."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import jax_utils
+
+from ema_jax import ema_update
+
+N = 200_000
+
+
+def rounded_up(share, step=0, dtype=jnp.bfloat16, low=1.0, shape=(N,)):
+    """For two leaves, which elements went up from `low`, aimed `share` of the way to the next."""
+    low = jnp.full(shape, low, dtype)
+    high = np.nextafter(np.asarray(low), np.asarray(low * 0 + 1e4))
+    target = np.float32(low) + share * (np.float32(high) - np.float32(low))
+    new = np.array(ema_update([target] * 2, [low] * 2, step, 0.0))
+    assert ((new == low) | (new == high)).all()
+    return new == high
+
+
+@pytest.mark.parametrize("share", [0, 1 / 1024, 0.25, 0.875])
+@pytest.mark.parametrize(
+    ("dtype", "low"), [(jnp.bfloat16, 1), (jnp.bfloat16, -3), (jnp.float16, 1), (jnp.float16, 1e-6)]
+)
+def test_unbiased(share, dtype, low):
+    margin = 5 * np.sqrt(share * (1 - share) / (2 * N))
+    assert abs(rounded_up(share, 7, dtype, low).mean() - share) <= margin
+
+
+def test_independent_across_elements_leaves_and_steps():
+    now, other_leaf = rounded_up(0.5, shape=(N // 512, 512))
+    others = [other_leaf, *(rounded_up(0.5, step, shape=now.shape)[0] for step in (1, 2, 4096))]
+    others += [np.roll(now, shift) for shift in (1, 2, 3, 16, 512, 1024, 4096)]
+    for other in others:
+        assert abs(np.corrcoef(now.ravel(), other.ravel())[0, 1]) < 5 / np.sqrt(N)
+
+
+def test_it_never_freezes():
+    def step(ema, t):
+        return ema_update(jnp.full(4096, 2.0), ema, t, 0.999, dynamic=False), None
+
+    ema = np.float32(jax.lax.scan(step, jnp.ones(4096, jnp.bfloat16), jnp.arange(1000))[0])
+    assert ema.mean() == pytest.approx(2 - 0.999**1000, abs=5 * ema.std() / 64)
+    assert ema.std() < 0.06
+
+
+def test_replicas_agree():
+    params, ema = jax.random.normal(jax.random.key(0), (1000,)), jnp.ones(1000, jnp.bfloat16)
+    replicas = jax.pmap(lambda p, e: ema_update(p, e, 500))(*jax_utils.replicate((params, ema)))
+    np.testing.assert_array_equal(replicas, np.array([ema_update(params, ema, 500)] * 4))
