@@ -81,7 +81,8 @@ def ema(
     def stored(tree: PyTree) -> PyTree:
         if not offload:
             return tree
-        return jax.tree.map(lambda leaf: to_host(leaf) if is_averaged(leaf.dtype) else leaf, tree)
+        # Scalars stay: JAX would donate a host scalar to `ema_rate`, and abort the process.
+        return jax.tree.map(lambda x: to_host(x) if is_averaged(x.dtype) and x.ndim else x, tree)
 
     def init(params: PyTree) -> ParamsEmaState:
         average = ema_init(params, dtype=dtype, mask=mask)

@@ -43,7 +43,7 @@ def test_it_never_freezes():
         return ema_update(jnp.full(4096, 2.0), ema, t, 0.999, dynamic=False), None
 
     ema = np.float32(jax.lax.scan(step, jnp.ones(4096, jnp.bfloat16), jnp.arange(1000))[0])
-    assert ema.mean() == pytest.approx(2 - 0.999**1000, abs=5 * ema.std() / 64)
+    assert ema.mean() == pytest.approx(2 - 0.999**1000, abs=5 * float(ema.std()) / 64)
     assert ema.std() < 0.06
 
 

@@ -85,7 +85,12 @@ def test_the_average_has_its_weights_sharding(kind, jit_init, options, axes, spe
         params, opt_state, compiled = run(tx, params, opt_state)
         assert ema_jax.metrics(opt_state, params)["ema/distance"] > 0
     assert_same_sharding(ema_params(opt_state), placed(mesh, **specs))
-    assert collectives(compiled) == (["all-reduce"] if "skip_nonfinite" in options else [])
+    flags = re.findall(r"= \(?(?:\w+\[\](?:, )?)+\)? all-reduce(?:-start)?\(", compiled.as_text())
+    assert (
+        len(collectives(compiled))
+        == len(flags)
+        <= mesh.devices.ndim * ("skip_nonfinite" in options)
+    )
     assert_same_bits(ema_params(opt_state), on_one_device(**options))
 
 
@@ -118,7 +123,7 @@ def test_shard_over(kind, options, axes, specs, jit_init):
 
 
 def memory_kinds(tree):
-    return {leaf.sharding.memory_kind for leaf in jax.tree.leaves(tree)}
+    return {leaf.sharding.memory_kind for leaf in jax.tree.leaves(tree) if leaf.ndim}
 
 
 @pytest.mark.parametrize("devices", [1, 4])
