@@ -57,18 +57,19 @@ def blend(
 
     wide = storage_dtype(average.dtype)
     old, target = average.astype(wide), _as_the_model_holds(weights).astype(wide)
-    if residual is None:
-        new = old + rate.astype(wide) * (target - old)
-    else:  # Kahan: the true average is `old + residual`.
-        change = residual + rate.astype(wide) * (target - old - residual)
-        new = old + change
     # The formula misses `target` by a rounding at rate 1, lets NaN in at rate 0, and turns a
-    # constant infinity into NaN.
+    # constant infinity into NaN. A leaf is held by a step of zero: selecting `old` itself compiles
+    # to a masked store, which is 1.4 times slower on an AMD CPU.
     copies, moves = rate == 1, (rate != 0) & jnp.isfinite(old)
-    if residual is not None:
-        lost = lax.select(moves, change - (new - old), residual)  # pyright: ignore
-        residual = lax.select(copies, jnp.zeros_like(lost), lost)
-    new = lax.select(copies, target, lax.select(moves, new, old))
+    rate, nothing = rate.astype(wide), jnp.zeros_like(old)
+    if residual is None:
+        new = old - rate * lax.select(moves, old - target, nothing)  # Subtracting keeps a -0.0.
+    else:  # Kahan: the true average is `old + residual`.
+        change = lax.select(moves, residual + rate * (target - old - residual), nothing)
+        new = old + change
+        lost = lax.select(moves, change, residual) - lax.select(moves, new - old, nothing)
+        residual = lax.select(copies, nothing, lost)
+    new = lax.select(copies, target, new)
     return (new if seed is None else _round_stochastically(new, average.dtype, seed)), residual
 
 
@@ -82,7 +83,10 @@ def _as_the_model_holds(weights: jax.Array) -> jax.Array:
 
 def leaf_seed(step: jax.Array, index: int) -> jax.Array:
     """A seed for one leaf at one step. Nothing else enters, so replicas and resumes agree."""
-    return scramble(scramble(step.astype(jnp.uint32))) + np.uint32(index * 0x632BE5AB % 2**32)
+    # XLA would write a scalar into the kernel, and compile one for each leaf. A table is data.
+    table = np.array([(2 * index + n) * 0x632BE5AB % 2**32 for n in (0, 1)], np.uint32)
+    step = step.astype(jnp.uint32)
+    return scramble(scramble(step)) + lax.dynamic_index_in_dim(table, step & 1, keepdims=False)
 
 
 def scramble(bits: jax.Array) -> jax.Array:

@@ -1,0 +1,54 @@
+"""The demo's accuracy over three seeds, and the rounding error of each way to store an average."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from mnist1d.data import make_dataset
+
+import ema_jax
+from benchmarks.timing import print_machine, print_table
+from ema_jax.cli._example import sgd, train
+
+STEPS = 4000
+STORAGE = {"float32": {}, "compensated": dict(compensated=True), "bfloat16": dict(dtype="bfloat16")}
+
+
+def demo() -> None:
+    data, rows = make_dataset(), []
+    for label, rate, options in [
+        ("constant 0.05", 0.05, "float32"),
+        ("constant 0.05", 0.05, "bfloat16"),
+        ("cosine from 0.05", optax.cosine_decay_schedule(0.05, STEPS), "float32"),
+    ]:
+        average = ema_jax.ema(**STORAGE[options])
+        scores = np.array([train(data, sgd(rate), average, STEPS, s)[STEPS] for s in range(3)])
+        cells = [
+            ", ".join(f"{x:.1f}" for x in row) + f" (mean {row.mean():.1f})" for row in scores.T
+        ]
+        rows.append((label, options, *cells))
+    print_table(("Learning rate", "Average", "Raw, %", "Averaged, %"), rows)
+
+
+def rounding_error(decay: float, options: dict) -> str:
+    """Against float64, over five horizons of a slow walk of weights near 1.5."""
+    steps, rng = round(5 / (1 - decay)), np.random.default_rng(0)
+    walk = np.float32(1.5 + rng.normal(0, 0.1 / np.sqrt(steps), (steps, 32)).cumsum(0))
+    expected = 1.5 * decay**steps + (1 - decay) * decay ** np.arange(steps)[::-1] @ walk
+    tx = ema_jax.ema(decay, dynamic=False, **options)
+    state, _ = jax.lax.scan(
+        lambda state, w: (tx.update(w * 0, state, w)[1], None), tx.init(jnp.full(32, 1.5)), walk
+    )
+    return f"{np.sqrt(np.mean((np.float64(state.ema_params) / expected - 1) ** 2)):.0e}"
+
+
+def main() -> None:
+    print_machine()
+    decays = 0.99, 0.999, 0.9999, 0.99999, 0.999999
+    rows = [(name, *(rounding_error(d, o) for d in decays)) for name, o in STORAGE.items()]
+    print_table(("RMS relative error at decay", *map(str, decays)), rows)
+    demo()
+
+
+if __name__ == "__main__":
+    main()

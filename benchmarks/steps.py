@@ -1,0 +1,67 @@
+"""An optimizer step and a whole train step, with and without an average."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+
+import ema_jax
+from benchmarks import trees
+from benchmarks.timing import Contender, compiled
+
+
+def optimizer_steps(shapes: trees.Shapes, averages: dict[str, list[Any]]) -> dict[str, Contender]:
+    """AdamW on given gradients, followed by each list of averages."""
+    return _steps(trees.filled(shapes), averages, lambda _, grads: grads, trees.filled(shapes, 1))
+
+
+class Transformer(nn.Module):
+    @nn.compact
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        x = nn.Embed(256, 128)(tokens)
+        for _ in range(2):
+            x += nn.MultiHeadAttention(4)(nn.LayerNorm()(x), mask=nn.make_causal_mask(tokens))
+            x += nn.Dense(128)(nn.gelu(nn.Dense(512)(nn.LayerNorm()(x))))
+        return nn.Dense(256)(x)
+
+
+def train_steps() -> dict[str, Contender]:
+    """A transformer of 0.46M weights, on 4,096 tokens."""
+    tokens = jax.random.randint(jax.random.key(0), (32, 129), 0, 256)
+
+    def loss(params: Any, tokens: jax.Array) -> jax.Array:
+        logits = Transformer().apply(params, tokens[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+    params = Transformer().init(jax.random.key(1), tokens)
+    return _steps(params, {"without": [], "with": [ema_jax.ema()]}, jax.grad(loss), tokens)
+
+
+def _steps(
+    params: Any, averages: dict[str, list[Any]], gradient: Callable[[Any, Any], Any], data: Any
+) -> dict[str, Contender]:
+    adamw = optax.adamw(1e-3)
+    shared = [jax.tree.map(jnp.copy, params), adamw.init(params)]
+
+    def contender(extra: list[Any]) -> Contender:
+        tx, own = optax.chain(adamw, *extra), [each.init(params) for each in extra]
+
+        def step(carry: Any, data: Any) -> Any:
+            params, *states = carry
+            updates, states = tx.update(gradient(params, data), tuple(states), params)
+            return [optax.apply_updates(params, updates), *states]
+
+        holder = [shared + own]
+        inner = compiled(step, holder, data)
+
+        def run() -> None:  # All contenders share the buffers of the weights and the moments.
+            holder[0][:2] = shared
+            inner.run()
+            shared[:] = holder[0][:2]
+
+        return Contender(run, inner.peak_bytes, inner.compile_seconds)
+
+    return {name: contender(extra) for name, extra in averages.items()}
