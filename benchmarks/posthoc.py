@@ -68,11 +68,11 @@ def train(optimizer: Any, folder: pathlib.Path) -> tuple[Any, Any]:
     return carry
 
 
-def papers_fit(snapshots: list[tuple[Schedule, int]], target: Schedule) -> np.ndarray:
-    """Least squares on the weight profiles themselves, scaled to sum to 1."""
+def papers_fits(snapshots: list[tuple[Schedule, int]], target: Schedule) -> np.ndarray:
+    """Least squares on the weight profiles themselves: as it comes, and scaled to sum to 1."""
     profiles = np.array([np.pad(step_weights(s, n), (0, STEPS - n)) for s, n in snapshots])
     coefficients = np.linalg.lstsq(profiles.T, step_weights(target, STEPS))[0]
-    return coefficients / coefficients.sum()
+    return np.array([coefficients, coefficients / coefficients.sum()])
 
 
 def compare(folder: pathlib.Path, pairs: int, params: Any, state: Any) -> None:
@@ -85,7 +85,8 @@ def compare(folder: pathlib.Path, pairs: int, params: Any, state: Any) -> None:
             posthoc.rebuild(folder / f"{dtype}-{pairs}", target)
             for dtype in ("float32", "float16", "bfloat16")
         )
-        theirs = papers_fit(snapshots, target) @ saved
+        both = papers_fits(snapshots, target) @ saved
+        theirs = both[np.linalg.norm(both - true, axis=1).argmin()]
         rebuilt = [flat(ours.params), theirs, *(flat(each.params) for each in narrow)]
         misses = np.linalg.norm(rebuilt - true, axis=1) / np.linalg.norm(true - flat(params))
         gains.append(misses[1] / misses[0])
