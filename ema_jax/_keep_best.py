@@ -83,7 +83,7 @@ def keep_best(
     def update(state: KeepBestState, tree: PyTree, value: ArrayLike) -> KeepBestState:
         if jnp.ndim(value):
             raise ValueError(f"`value` must be a scalar, but has shape {jnp.shape(value)}.")
-        pair_up(state.kept, tree)
+        pair_up(state.kept, tree, "keep_best state")
         value = jnp.asarray(value, state.best_value.dtype)
         better = sign * value < sign * state.best_value
         best_epoch = jnp.where(better, state.epoch, state.best_epoch)

@@ -45,10 +45,10 @@ def drop_in(average: PyTree, params: PyTree) -> PyTree:
     return map_leaves(choose, params)
 
 
-def restarted(average: PyTree, params: PyTree) -> PyTree:
+def restarted(average: PyTree, params: PyTree, noun: str = "average") -> PyTree:
     """A copy of `params` in the structure, dtypes and placement of `average`."""
     return jax.tree.structure(average).unflatten(
-        placed_like(fresh_copy(new), old) for old, new in pair_up(average, params).values()
+        placed_like(fresh_copy(new), old) for old, new in pair_up(average, params, noun).values()
     )
 
 

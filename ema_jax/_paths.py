@@ -62,25 +62,25 @@ def by_path(tree: PyTree, *, holes: bool = False) -> dict[Path, Any]:
     return leaves
 
 
-def pair_up(average: PyTree, params: PyTree) -> dict[Path, tuple[Any, Any]]:
-    """`(average's leaf, params' leaf)` by path, for each leaf that the average holds.
+def pair_up(kept: PyTree, params: PyTree, noun: str = "average") -> dict[Path, tuple[Any, Any]]:
+    """`(kept leaf, params' leaf)` by path, for each leaf that is kept. Errors call `kept` `noun`.
 
-    Raises unless the two agree in paths and shapes, apart from the average's holes.
+    Raises unless the two agree in paths and shapes, apart from the holes in `kept`.
     """
-    held, live = by_path(average, holes=True), by_path(params)
+    held, live = by_path(kept, holes=True), by_path(params)
     pairs = {}
     for path, leaf in held.items():
         if is_hole(leaf):
             continue
         if path not in live:
             raise ValueError(
-                f"The average has the leaf {name_of(path)!r}, but the weights do not: they have "
+                f"The {noun} has the leaf {name_of(path)!r}, but the weights do not: they have "
                 f"{some_names(live.keys() - held.keys() or live)}. "
-                "Pass the tree that the average was made from."
+                f"Pass the tree that the {noun} was made from."
             )
         if jnp.shape(leaf) != jnp.shape(live[path]):
             raise ValueError(
-                f"The leaf {name_of(path)!r} has shape {jnp.shape(leaf)} in the average and "
+                f"The leaf {name_of(path)!r} has shape {jnp.shape(leaf)} in the {noun} and "
                 f"{jnp.shape(live[path])} in the weights. Pass weights of the same model; outside "
                 "pmap, replicate both or neither."
             )
@@ -88,8 +88,8 @@ def pair_up(average: PyTree, params: PyTree) -> dict[Path, tuple[Any, Any]]:
     for path in live:
         if not any(path[:n] in held for n in range(len(path), -1, -1)):
             raise ValueError(
-                f"The weights have the leaf {name_of(path)!r}, but the average does not. "
-                "Pass the tree that the average was made from, or make a new average."
+                f"The weights have the leaf {name_of(path)!r}, but the {noun} does not. "
+                f"Pass the tree that the {noun} was made from, or make a new {noun}."
             )
     return pairs
 

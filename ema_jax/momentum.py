@@ -72,9 +72,11 @@ def velocities(opt_state: PyTree) -> PyTree:
 
 def set_velocities(opt_state: PyTree, velocities: PyTree) -> PyTree:
     """The optimizer state with a copy of `velocities`. The learning rate stays as it is."""
-    return _replace(
-        opt_state, lambda state: state._replace(velocities=restarted(state.velocities, velocities))
-    )
+
+    def replaced(state: _MomentumState) -> _MomentumState:
+        return state._replace(velocities=restarted(state.velocities, velocities, "momentum state"))
+
+    return _replace(opt_state, replaced)
 
 
 def _scaled(tree: PyTree, factor: Any) -> PyTree:
