@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from ema_jax._atomic import PathLike, replacing
 from ema_jax._blend import is_averaged
@@ -44,7 +44,7 @@ def write_average(
     if output.is_dir() and (not as_shards or any(output.iterdir())):
         raise ValueError(f"The output {output} is a folder that exists. Choose another name.")
 
-    bar = tqdm(None, "Averaging", len(last.tensors), unit="tensor", disable=None, leave=False)
+    bar = tqdm(None, "Averaging", len(last.tensors), unit="tensor", leave=False)
 
     def means(keys: Iterable[str]) -> dict[str, np.ndarray]:
         arrays = {}

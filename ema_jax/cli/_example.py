@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import optax
 from flax import jax_utils
-from tqdm.auto import trange
+from tqdm import trange
 
 import ema_jax
 
@@ -67,7 +67,7 @@ def train(
         step = jax.jit(step, donate_argnums=0)
 
     rng, history = np.random.default_rng(seed), {}
-    for done in trange(1, steps + 1, desc="Training", disable=None):
+    for done in trange(1, steps + 1, desc="Training", mininterval=1):
         rows = rng.integers(len(data["x"]), size=(len(devices), BATCH // len(devices)))
         rows = rows if axis else rows[0]
         state = step(state, data["x"][rows], data["y"][rows])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from ema_jax._atomic import PathLike
 from ema_jax._blend import is_averaged, is_narrow, storage_dtype

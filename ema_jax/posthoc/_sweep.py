@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from ema_jax._arguments import choice, positive
 from ema_jax._atomic import PathLike
@@ -80,7 +80,7 @@ def sweep(
     weights = sum(math.prod(shape) for shape, _ in run.manifest.leaves.values())
     together = max(int(positive("max_bytes", max_bytes) // max(8 * weights, 1)), 1)
     fits, scores = run.fits(map(resolve, targets)), []
-    with tqdm(None, "Evaluating", len(targets), unit="target", disable=None) as bar:
+    with tqdm(None, "Evaluating", len(targets), unit="target") as bar:
         for start in range(0, len(fits), together):
             group = run.mix(fits[start : start + together])
             while group:
