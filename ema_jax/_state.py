@@ -1,8 +1,10 @@
 """The optimizer states that hold an average. Their fields are a stored format."""
 
+from collections import OrderedDict
 from typing import NamedTuple
 
 import jax
+from flax import serialization
 
 from ema_jax._paths import PyTree
 
@@ -29,3 +31,12 @@ class SwitchEmaState(NamedTuple):
     """The state of `switch_ema`. Its own type tells the order check that it changes updates."""
 
     ema_switch: ParamsEmaState
+
+
+# Several averages live in optax.named_chain's OrderedDict, which Flax alone cannot serialise.
+if not serialization.is_serializable(OrderedDict):
+    serialization.register_serialization_state(
+        OrderedDict,
+        lambda entries: serialization.to_state_dict(dict(entries)),
+        lambda entries, saved: OrderedDict(serialization.from_state_dict(dict(entries), saved)),
+    )

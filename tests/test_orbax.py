@@ -38,7 +38,7 @@ def on_mesh(state, devices):
 @pytest.mark.parametrize("library", ["orbax", "flax"])
 def test_the_whole_state_round_trips_onto_another_mesh(tmp_path, library):
     options = dict(mask=select(exclude="*/bias"), compensated=True, skip_nonfinite=True)
-    tx = optax.chain(ema_jax.momentum.sgd(0.1, 0.9), ema(**options))
+    tx = optax.named_chain(("sgd", ema_jax.momentum.sgd(0.1, 0.9)), ("ema", ema(**options)))
     state, like = trained(on_mesh(make_state(tx), 4), 2), on_mesh(make_state(tx), 2)
     if library == "orbax":
         restored = ocp.StandardCheckpointer().restore(saved(tmp_path / "c", state), like)
