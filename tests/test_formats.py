@@ -1,0 +1,107 @@
+"""Opens what release 0.1 stored. The samples in `formats/` are never rewritten.
+
+They are of a run that took 4 steps of -1 from weights of 0, with a statistic equal to the step.
+"""
+
+import json
+import pathlib
+import shutil
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx, serialization
+
+import ema_jax
+from ema_jax import checkpoint, posthoc, schedules
+
+SAMPLES = pathlib.Path(__file__).parent / "formats" / "0.1"
+AVERAGE = 1 / 16 + 2 / 8 + 3 / 4 + 4 / 2  # A flat decay of 0.5 over 1, 2, 3, 4.
+
+
+def new_state(*more):
+    options = dict(mask=ema_jax.select(exclude="head"), compensated=True, skip_nonfinite=True)
+    tx = optax.named_chain(
+        ("sgd", ema_jax.momentum.sgd(1.0, 0.0)),
+        ("switch", ema_jax.switch_ema(100, 0.0, dtype=jnp.bfloat16)),
+        ("ema", ema_jax.ema(0.5, dynamic=False, **options)),
+        *more,
+    )
+    return ema_jax.TrainState.create(
+        apply_fn=None,
+        params={"body": {"w": jnp.zeros(2)}, "head": jnp.zeros(1)},
+        collections={"batch_stats": {"mean": jnp.zeros(1)}},
+        tx=tx,
+        ema_name="ema",
+    )
+
+
+def step(state):
+    statistics = jax.tree.map(lambda x: x + 1, state.collections)
+    return state.apply_gradients(grads=optax.tree.ones_like(state.params), collections=statistics)
+
+
+def new_optimizer():
+    model = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+    tx = optax.chain(optax.sgd(1.0), ema_jax.ema(0.5, dynamic=False))
+    return model, ema_jax.nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+
+def assert_holds(variables, average, steps=4):
+    expected = {
+        "params": {"body": {"w": np.full(2, -average)}, "head": np.full(1, -steps)},
+        "batch_stats": {"mean": np.full(1, average)},
+    }
+    chex.assert_trees_all_equal(variables, expected)
+
+
+def restored(name, like):
+    return ocp.StandardCheckpointer().restore(SAMPLES / name, like)
+
+
+def test_a_train_state_from_flax_serialization():
+    state = serialization.from_bytes(new_state(), (SAMPLES / "state.msgpack").read_bytes())
+    assert_holds(state.ema_variables, AVERAGE)
+    assert ema_jax.ema_params(state.opt_state, name="switch")["head"] == -4
+    assert ema_jax.momentum.velocities(state.opt_state)["head"] == -1
+    assert_holds(step(state).ema_variables, AVERAGE / 2 + 5 / 2, 5)
+
+
+def test_an_orbax_checkpoint_goes_on_in_its_snapshot_folder(tmp_path):
+    assert_holds(checkpoint.load_ema(SAMPLES / "orbax", name="ema", collections=True), AVERAGE)
+    folder = shutil.copytree(SAMPLES / "snapshots", tmp_path / "snapshots")
+    tracker = posthoc.Tracker(folder, [schedules.uniform(), schedules.constant(0)])
+    tracker.save(step(restored("orbax", new_state(("posthoc", tracker.transform)))))
+    rebuilt = posthoc.rebuild(folder, schedules.start_at(2, schedules.uniform()))
+    assert rebuilt.params["head"] == pytest.approx(-(3 + 4 + 5) / 3, abs=1e-5)
+
+
+def test_an_exported_pair():
+    state = checkpoint.resume(SAMPLES / "export", new_state())
+    assert_holds(state.ema_variables, AVERAGE)
+    assert_holds(state.variables, 4)
+    assert state.step == state.opt_state["ema"].ema_step == 4
+
+
+def test_keep_best():
+    best = ema_jax.keep_best(2, restore="before_best")
+    state = serialization.from_bytes(best.init(0), (SAMPLES / "keep_best.msgpack").read_bytes())
+    assert (state.best_epoch, state.best_value, best.restore(state)) == (2, 0.5, 2)
+    assert best.update(state, 5, 0.9).should_stop
+
+
+def test_an_nnx_optimizer():
+    model, optimizer = new_optimizer()
+    nnx.update(optimizer, restored("nnx", nnx.state(optimizer)))
+    averaged = ema_jax.nnx.ema_model(model, optimizer)
+    assert (averaged.bias[0], averaged.mean[0]) == (-AVERAGE, AVERAGE)
+
+
+def test_schedule_configs():
+    for sample in json.loads((SAMPLES / "schedules.json").read_text()):
+        decays = schedules.from_config(sample["config"])(np.arange(8))
+        np.testing.assert_allclose(decays, sample["decays"], atol=1e-6)
