@@ -11,7 +11,14 @@ from benchmarks.timing import print_machine, print_table
 from ema_jax.cli._example import sgd, train
 
 STEPS = 4000
-STORAGE = {"float32": {}, "compensated": dict(compensated=True), "bfloat16": dict(dtype="bfloat16")}
+STORAGE = {
+    "float32": {},
+    "float32, every=10": dict(every=10),
+    "compensated": dict(compensated=True),
+    "bfloat16": dict(dtype="bfloat16"),
+    "bfloat16, every=10": dict(dtype="bfloat16", every=10),
+    "float16": dict(dtype="float16"),
+}
 
 
 def demo() -> None:
@@ -34,7 +41,9 @@ def rounding_error(decay: float, options: dict) -> str:
     """Against float64, over five horizons of a slow walk of weights near 1.5."""
     steps, rng = round(5 / (1 - decay)), np.random.default_rng(0)
     walk = np.float32(1.5 + rng.normal(0, 0.1 / np.sqrt(steps), (steps, 32)).cumsum(0))
-    expected = 1.5 * decay**steps + (1 - decay) * decay ** np.arange(steps)[::-1] @ walk
+    k = options.get("every", 1)
+    seen = walk[k - 1 :: k]
+    expected = 1.5 * decay**steps + (1 - decay**k) * decay ** np.arange(0, steps, k)[::-1] @ seen
     tx = ema_jax.ema(decay, dynamic=False, **options)
     state, _ = jax.lax.scan(
         lambda state, w: (tx.update(w * 0, state, w)[1], None), tx.init(jnp.full(32, 1.5)), walk

@@ -54,7 +54,7 @@ def ema(
         mask: Which leaves to average: `select(...)`, or what `optax.masked` takes.
         dtype: What to store the average in. The default is float32 or wider. A 16-bit average
             is rounded stochastically.
-        compensated: Keep what rounding loses in a second tree. For decays of 0.9999 and above.
+        compensated: Keep what rounding loses in a second tree. For decays of 0.99999 and above.
         skip_nonfinite: Skip and count an update in which any averaged weight is NaN or infinite.
         sharding: `shard_over(mesh, axis)`, to split the average of replicated weights.
         offload: Keep the average in pinned host memory.
