@@ -54,21 +54,26 @@ def blend(
     """One leaf's next average and residual. A narrow average needs a `seed` for its rounding."""
     if not is_averaged(average.dtype):
         return lax.select(rate != 0, weights, average), residual
+    if jnp.iscomplexobj(average):
+        leaves = average, residual, weights
+        parts = (blend(*jax.tree.map(part, leaves), rate, None) for part in (jnp.real, jnp.imag))
+        return jax.tree.map(lax.complex, *parts)
 
     wide = storage_dtype(average.dtype)
     old, target = average.astype(wide), _as_the_model_holds(weights).astype(wide)
-    # The formula misses `target` by a rounding at rate 1, lets NaN in at rate 0, and turns a
-    # constant infinity into NaN. A leaf is held by a step of zero: selecting `old` itself compiles
-    # to a masked store, which is 1.4 times slower on an AMD CPU.
-    copies, moves = rate == 1, (rate != 0) & jnp.isfinite(old)
+    # The bare formula misses `target` by a rounding at rate 1, lets NaN in at rate 0, and turns a
+    # constant infinity into NaN. Hence two selects and a clamp. A select by element, or of `old`
+    # itself, compiles to masked loads or stores, which are 1.4 times slower on AMD CPUs.
+    copies, moves, largest = rate == 1, rate != 0, jnp.finfo(wide).max
     rate, nothing = rate.astype(wide), jnp.zeros_like(old)
+    gap = lax.clamp(-largest, old, largest) - target
     if residual is None:
-        new = old - rate * lax.select(moves, old - target, nothing)  # Subtracting keeps a -0.0.
+        new = old - rate * lax.select(moves, gap, nothing)  # Subtracting keeps a -0.0.
     else:  # Kahan: the true average is `old + residual`.
-        change = lax.select(moves, residual + rate * (target - old - residual), nothing)
+        change = lax.select(moves, residual - rate * (gap + residual), nothing)
         new = old + change
-        lost = lax.select(moves, change, residual) - lax.select(moves, new - old, nothing)
-        residual = lax.select(copies, nothing, lost)
+        lost = lax.select(moves, change, residual) - (new - old)
+        residual = lax.select(jnp.isfinite(lost) & ~copies, lost, nothing)
     new = lax.select(copies, target, new)
     return (new if seed is None else _round_stochastically(new, average.dtype, seed)), residual
 
@@ -105,12 +110,16 @@ def _round_stochastically(value: jax.Array, dtype: Any, seed: jax.Array) -> jax.
         index += lax.broadcasted_iota(jnp.uint32, value.shape, axis) * np.uint32(stride % 2**32)
         stride *= value.shape[axis]
 
-    lifted, lift = value, None
-    if info.nexp < 8:  # Subnormals have the spacing of the lowest binade: round them there.
-        tiny = float(info.smallest_normal)
-        lift = jnp.copysign(tiny, value) * (abs(value) < tiny).astype(value.dtype)
-        lifted = value + lift
-    bits = lax.bitcast_convert_type(lifted, jnp.uint32) + (scramble(index) >> (32 - dropped))
-    rounded = lax.bitcast_convert_type(bits >> dropped << dropped, jnp.float32)
-    rounded = rounded if lift is None else rounded - lift
-    return lax.select(jnp.isnan(value), value, rounded).astype(dtype)  # A carry can undo a NaN.
+    def rounded_bits(value: jax.Array) -> jax.Array:
+        noise = scramble(index) >> (32 - dropped)
+        bits = lax.bitcast_convert_type(value, jnp.uint32) + noise
+        # A carry could undo a NaN.
+        return lax.select(jnp.isnan(value), jnp.full_like(bits, 0x7FC00000), bits) >> dropped
+
+    if dtype == jnp.bfloat16:  # It is float32's top half. `astype` would round again, slowly.
+        return lax.bitcast_convert_type(rounded_bits(value).astype(jnp.uint16), dtype)
+    # Subnormals have the spacing of the lowest binade, so they are rounded there.
+    tiny = float(info.smallest_normal)
+    lift = jnp.copysign(tiny, value) * (abs(value) < tiny).astype(value.dtype)
+    rounded = lax.bitcast_convert_type(rounded_bits(value + lift) << dropped, jnp.float32)
+    return (rounded - lift).astype(dtype)

@@ -47,6 +47,12 @@ def test_it_never_freezes():
     assert ema.std() < 0.06
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_any_nan_stays_nan(dtype):
+    nans = np.resize(np.uint32([0x7FC00000, 0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001]), 64)
+    assert jnp.isnan(ema_update(nans.view(np.float32), jnp.ones(64, dtype), 0, 0.0)).all()
+
+
 def test_replicas_agree():
     params, ema = jax.random.normal(jax.random.key(0), (1000,)), jnp.ones(1000, jnp.bfloat16)
     replicas = jax.pmap(lambda p, e: ema_update(p, e, 500))(*jax_utils.replicate((params, ema)))

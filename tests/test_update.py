@@ -69,8 +69,9 @@ def test_bfloat16_weights_get_a_float32_average():
     np.testing.assert_allclose(average, 2 - 0.999**1000, atol=1e-5)
 
 
-def test_constant_weights_never_drift():
-    weights = jnp.append(NOISE[0], jnp.array([-jnp.inf, jnp.inf, 0.0, 3e38]))
+@pytest.mark.parametrize("dtype", ["float32", "complex64", "bfloat16", "float16"])
+def test_constant_weights_never_drift(dtype):
+    weights = jnp.append(NOISE[0], jnp.array([-jnp.inf, jnp.inf, 0.0, 3e38])).astype(dtype)
     np.testing.assert_array_equal(hold(weights, weights, 20_000, 0.99999), weights)
 
 
