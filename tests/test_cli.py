@@ -1,9 +1,11 @@
 import re
+import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-from ema_jax import checkpoint
+from ema_jax import checkpoint, posthoc
 from ema_jax.cli import main
 from tests.models import make_state
 
@@ -69,3 +71,17 @@ def test_bad_input_is_one_line(tmp_path, monkeypatch, capsys, arguments, message
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_truncated_snapshot_is_one_line(tmp_path):
+    tracker, params = posthoc.Tracker(tmp_path), list(np.random.default_rng(0).random((60, 20_000)))
+    tracker.save(tracker.transform.update(params, tracker.transform.init(params), params)[1])
+    tracker.wait()
+    for file in tmp_path.glob("step_1/ocdbt*/d/*"):
+        file.write_bytes(file.read_bytes()[:100_000])
+    program = "import sys, ema_jax.cli; sys.exit(ema_jax.cli.main())"
+    command = [sys.executable, "-c", program, "rebuild", ".", "--sigma-rel=0.1", "-o=a.safetensors"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert re.fullmatch("ema-jax: error: Orbax cannot read .*step_1.*\n", result.stderr)
+    assert not (tmp_path / "a.safetensors").exists()

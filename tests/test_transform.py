@@ -205,6 +205,16 @@ def test_skip_nonfinite_leaves_the_whole_average(every):
     np.testing.assert_allclose(state.ema_params["a"], 0.75)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_a_compensated_average_keeps_infinities(dtype):
+    tx, weights = ema(0.5, dynamic=False, compensated=True), jnp.array([-np.inf, np.inf, 1], dtype)
+    state = tx.init(weights.at[1:].set(0))
+    for _ in range(3):
+        state = tx.update(jnp.zeros_like(weights), state, weights)[1]
+    np.testing.assert_array_equal(state.ema_params, [-np.inf, np.inf, 0.875])
+    np.testing.assert_array_equal(state.ema_residual, 0)
+
+
 def test_the_counter_saturates():
     state = ema_jax.set_ema(ema().init(jnp.ones(1)), jnp.ones(1), step=2**31 - 1)
     assert ema().update(jnp.ones(1), state, jnp.ones(1))[1].ema_step == 2**31 - 1
