@@ -60,7 +60,7 @@ def time_steps(rounds: int) -> None:
 def time_compilation() -> None:
     shapes = dict(list(trees.transformer(layers=42, width=64).items())[:500])
     seconds = []
-    for _ in range(3):
+    for _ in range(9):
         jax.clear_caches()
         both = steps.optimizer_steps(shapes, {"without": [], "with": [ema()]})
         seconds.append([both[label].compile_seconds for label in ("with", "without")])
@@ -74,7 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--scales", nargs="+", type=int, default=[1, 10])
-    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--rounds", type=int, default=51)
     arguments = parser.parse_args()
     print_machine()
     for name in TREES:
