@@ -1,4 +1,4 @@
-"""Checks on scalar arguments. Each returns the value in the form that the package works with."""
+"""Checks on arguments. Each returns the value in the form that the package works with."""
 
 import math
 import numbers
@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+
+from ema_jax._paths import Path, name_of
 
 MAX_STEP = 2**31 - 1
 
@@ -78,3 +80,13 @@ def choice(name: str, value: str, *options: str) -> str:
     if value not in options:
         raise ValueError(f"`{name}` must be {' or '.join(map(repr, options))}, but is {value!r}.")
     return value
+
+
+def array_leaf(path: Path, leaf: Any) -> Any:
+    """A tree's leaf, if it is an array or a number."""
+    if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex):
+        raise TypeError(
+            f"The leaf {name_of(path)!r} is a {type(leaf).__name__}, not an array. "
+            "Leave it out: for Equinox, pass eqx.filter(model, eqx.is_array)."
+        )
+    return leaf

@@ -52,8 +52,9 @@ def recompute_batch_stats(
     layers = [layer for layer, statistics in probe.items() if (statistics != _ENORMOUS).any()]
     if not layers:
         raise ValueError(
-            "`apply` updated no BatchNorm statistics. It must run in training mode and return the "
-            "mutated collections alone: model.apply(v, x, train=True, mutable=['batch_stats'])[1]."
+            "`apply` updated no BatchNorm statistics. It must run in training mode: in NNX, call "
+            "model.train() first. In linen it returns the mutated collections alone: "
+            "model.apply(v, x, train=True, mutable=['batch_stats'])[1]."
         )
     probe = run(_filled(variables, layers, _ENORMOUS), first)
     # The shortest decimal is the momentum as it was written, before float32 rounded it.

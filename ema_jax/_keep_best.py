@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from ema_jax._arguments import choice, integer
-from ema_jax._paths import PyTree, pair_up
+from ema_jax._arguments import array_leaf, choice, integer
+from ema_jax._paths import PyTree, by_path, pair_up
 from ema_jax._placement import fresh_copy, placed_like, scalar_beside, sharded_like, to_device
 
 
@@ -39,7 +39,7 @@ def keep_best(
     mode: Literal["min", "max"] = "min",
     restore: Literal["best", "before_best"] = "best",
 ) -> KeepBest:
-    """Keeps a copy of any pytree at its best epoch, and says when to stop.
+    """Keeps a copy of any pytree of arrays at its best epoch, and says when to stop.
 
     Ties and NaN are never better. If no epoch beats `baseline`, the tree from `init` comes back.
 
@@ -70,6 +70,8 @@ def keep_best(
         raise ValueError("`baseline` is NaN, which nothing beats. Pass a number, or None.")
 
     def init(tree: PyTree) -> KeepBestState:
+        for path, leaf in by_path(tree).items():
+            array_leaf(path, leaf)
         return KeepBestState(
             epoch=scalar_beside(tree, 0, jnp.int32),
             should_stop=scalar_beside(tree, False, bool),

@@ -13,7 +13,7 @@ from ema_jax._paths import Path, PyTree, children, name_of
 
 # Fields that wrap a transform and add nothing: optax.masked, inject_hyperparams and partition.
 _WRAPPING = ("inner_state", "inner_states")
-_AROUND = {"fast_state": "optax.lookahead", "base_optimizer_state": "schedule_free"}
+_AROUND = {"fast_state": "optax.lookahead", "base_optimizer_state": "schedule_free or mechanize"}
 _NOT_NAMES = {*_WRAPPING, *_AROUND, "inner_opt_state", "ema_switch", "opt_state"}
 
 
@@ -93,7 +93,7 @@ def averages_in(
             if key in _AROUND:
                 problem = (
                     f"it is inside {_AROUND[key]}, which changes the updates after it. "
-                    f"Put it outside: optax.chain({_AROUND[key]}(...), ema_jax.ema(...))"
+                    "Put it outside: optax.chain(wrapped_optimizer, ema_jax.ema(...))"
                 )
             elif _is_chain(node):
                 problem = problem or _misplaced(parts[:index], parts[index + 1 :])
@@ -111,8 +111,8 @@ def named(found: list[Found], name: str | None) -> list[Found]:
 def several(found: list[Found]) -> ValueError:
     names = dict.fromkeys(repr(name_of(part.names)) if part.names else "unnamed" for part in found)
     return ValueError(
-        f"The optimizer state holds several averages ({', '.join(names)}). Give each an entry in "
-        "optax.named_chain, and choose one with `name=` (`ema_name=` for a TrainState)."
+        f"The optimizer state holds several averages ({', '.join(names)}). Choose one with "
+        "`name=`, or a TrainState's `ema_name=`. Names come from optax.named_chain."
     )
 
 

@@ -119,13 +119,13 @@ class TrainState(train_state.TrainState):
     @property
     def variables(self) -> dict[str, PyTree]:
         """The live weights and collections, as `apply_fn` takes them."""
-        return _variables(self.params, self.collections)
+        return self._variables(self.params, self.collections)
 
     @property
     def ema_variables(self) -> dict[str, PyTree]:
         """The averaged weights and collections: a drop-in for `variables`."""
         averages = dict.fromkeys(self.collections) | self.ema_collections
-        return _variables(self.ema_params, drop_in(averages, self.collections))
+        return self._variables(self.ema_params, drop_in(averages, self.collections))
 
     def set_ema(self, variables: Mapping[str, PyTree], *, step: ArrayLike) -> Self:
         """Restarts the average from `variables`, with its schedule at `step`.
@@ -145,6 +145,15 @@ class TrainState(train_state.TrainState):
         )
         averages = restarted(self.ema_collections, {n: variables[n] for n in self.ema_collections})
         return self.replace(opt_state=opt_state, ema_collections=averages)
+
+    def _variables(self, params: PyTree, collections: dict[str, PyTree]) -> dict[str, PyTree]:
+        if "batch_stats" not in collections and jax.tree.leaves(getattr(self, "batch_stats", None)):
+            raise ValueError(
+                "This state keeps `batch_stats` in a field of its own, so its variables would lack "
+                "them. Drop the field, and pass collections={'batch_stats': ...} to `create` and "
+                "`apply_gradients`."
+            )
+        return {**(params if _has_fp8(params) else {"params": params}), **collections}
 
     def _ema_state(self) -> ParamsEmaState:
         return read_state(self.opt_state, self.ema_name, self.check_order)
@@ -167,7 +176,3 @@ def _first_averages(collections: dict[str, PyTree], chosen: Any) -> dict[str, Py
 def _has_fp8(params: PyTree) -> bool:
     """Under fp8, `params` holds two collections, and the optimizer sees the inner 'params'."""
     return isinstance(params, Mapping) and OVERWRITE_WITH_GRADIENT in params
-
-
-def _variables(params: PyTree, collections: dict[str, PyTree]) -> dict[str, PyTree]:
-    return {**(params if _has_fp8(params) else {"params": params}), **collections}

@@ -143,7 +143,10 @@ def _check_state(state: ParamsEmaState, compensated: bool, skip_nonfinite: bool)
 def _weights_after(updates: PyTree, state: ParamsEmaState, params: PyTree) -> PyTree:
     """The averaged weights after the step, in the average's structure."""
     if params is None:
-        raise ValueError("ema() averages the weights: call `tx.update(grads, opt_state, params)`.")
+        raise ValueError(
+            "ema() averages the weights after the updates: call `tx.update(grads, opt_state, "
+            "params)`. To average weights that you already have, use ema_update."
+        )
     steps = by_path(updates)
 
     def after(path: Path, leaf: Any) -> Any:

@@ -4,11 +4,10 @@ import logging
 from typing import Any
 
 import jax
-import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from ema_jax._advance import advance
-from ema_jax._arguments import fraction, integer, step_count
+from ema_jax._arguments import array_leaf, fraction, integer, step_count
 from ema_jax._blend import is_averaged, requested_dtype, storage_dtype
 from ema_jax._mask import apply_mask
 from ema_jax._paths import Path, PyTree, is_hole, map_leaves, name_of
@@ -39,12 +38,7 @@ def ema_init(params: PyTree, *, dtype: DTypeLike | None = None, mask: PyTree = N
     def start(path: Path, leaf: Any) -> Any:
         if is_hole(leaf):
             return leaf
-        if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex):
-            raise TypeError(
-                f"The leaf {name_of(path)!r} is a {type(leaf).__name__}, not an array. Leave it "
-                "out with `mask`, or for Equinox pass eqx.filter(model, eqx.is_array)."
-            )
-        stored = storage_dtype(jax.dtypes.result_type(leaf), requested)
+        stored = storage_dtype(jax.dtypes.result_type(array_leaf(path, leaf)), requested)
         action = "Averaging" if is_averaged(stored) else "Copying"
         _logger.debug("%s %r as %s", action, name_of(path), stored)
         return fresh_copy(leaf, stored)

@@ -1,5 +1,6 @@
 """Flax NNX: the averaged model, and an optimizer that averages `BatchStat` too."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -97,6 +98,12 @@ def ema_model(
     averages: dict[Path, Any] = {}
     if isinstance(optimizer, Optimizer):
         name, check_order = name or optimizer.ema_name, check_order and optimizer.check_order
+        if optimizer.ema_name not in (None, name) and jax.tree.leaves(optimizer.ema_collections):
+            warnings.warn(
+                f"The averaged statistics belong to {optimizer.ema_name!r}, not to {name!r}. "
+                "Give this model its own with ema_jax.nnx.recompute_batch_stats.",
+                stacklevel=2,
+            )
         averages |= by_path(drop_in(optimizer.ema_collections, optimizer._followed(model)))
     weights = read_state(optimizer.opt_state, name, check_order).ema_params
     averages |= by_path(drop_in(weights, nnx.state(model, optimizer.wrt)))

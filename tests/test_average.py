@@ -59,7 +59,8 @@ def test_fp8_and_complex():
 
 
 @pytest.mark.parametrize(
-    "pattern", ["step_{0}", "v2-epoch={0}", "loss=0.{1}-step={0}", "epoch{0}-batch{0}0"]
+    "pattern",
+    ["epoch{0}-loss0.{1}", "step_{0}", "v2-epoch={0}", "loss=0.{1}-step={0}", "epoch{0}-batch{0}0"],
 )
 def test_the_last_of_a_folder_in_numeric_order(tmp_path, pattern):
     for n in (2, 9, 10, 30):
@@ -156,3 +157,11 @@ def test_published_weights(name):
         np.testing.assert_allclose(
             mean, published[key] * factor, rtol=2e-7, atol=1e-44, strict=True
         )
+
+
+@pytest.mark.parametrize(("key", "value"), [("w", np.nan), ("brain", np.inf)])
+def test_a_diverged_input_is_named(key, value):
+    save_file(model(0), "good.safetensors")
+    save_file(model(0) | {key: np.full_like(model(0)[key], value)}, "bad.safetensors")
+    with pytest.raises(ValueError, match=f"'{key}'.* in bad.safetensors"):
+        checkpoint.average(["good.safetensors", "bad.safetensors"])

@@ -106,3 +106,8 @@ BEST = keep_best(1)
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_leaf_that_is_no_array_is_named():
+    with pytest.raises(TypeError, match="'act'.*eqx.filter"):
+        keep_best(1).init({"w": 1.0, "act": jax.nn.relu})

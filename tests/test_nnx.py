@@ -79,7 +79,8 @@ def test_set_ema_and_a_named_average():
     train_step(model, optimizer)
     weights = nnx.state(model, nnx.Param)
     assert ema_jax.metrics(optimizer.opt_state, weights, name="a")["ema/distance"] > 0
-    copy = ema_model(model, optimizer, name="b")
+    with pytest.warns(UserWarning, match="belong to 'a'.*recompute_batch_stats"):
+        copy = ema_model(model, optimizer, name="b")
     chex.assert_trees_all_equal(values(copy, nnx.Param), values(model, nnx.Param))
     optimizer.set_ema(model, step=45)
     chex.assert_trees_all_equal(values(ema_model(model, optimizer)), values(model))

@@ -82,9 +82,14 @@ def test_load_ema_from_a_bare_optimizer_state(tmp_path, capsys):
     )
     history, opt_state = train(tx, params, 3)
     path = saved(tmp_path / "c", opt_state)
-    for name in ("all", "part"):
-        expected = ema_jax.ema_params(opt_state, history[-1], name=name)
-        chex.assert_trees_all_equal(load_ema(path, history[-1], name=name), expected)
+    with pytest.warns(UserWarning, match="masked 'b/c'") as caught:
+        for name in ("all", "part"):
+            expected = ema_jax.ema_params(opt_state, history[-1], name=name)
+            chex.assert_trees_all_equal(load_ema(path, history[-1], name=name), expected)
+    assert sum("masked" in str(warning.message) for warning in caught) == 1
+    chex.assert_trees_all_equal(
+        load_ema(path, name="all"), nn.unbox(ema_jax.ema_params(opt_state, name="all"))
+    )
     assert jax.tree.leaves(load_ema(path, name="part")["b"]) == []
     with pytest.raises(ValueError, match="'b/c'.*masked"):
         load_ema(path, jax.eval_shape(lambda: params), name="part")
@@ -94,6 +99,26 @@ def test_load_ema_from_a_bare_optimizer_state(tmp_path, capsys):
     printed = capsys.readouterr().out
     assert "the average 'part' at step 3" in printed
     assert "3 averaged, 0 copied, 1 left out: 44 bytes" in printed
+
+
+def test_masked_leaves_come_from_the_item_beside(tmp_path):
+    state = trained(make_state(optax.chain(optax.sgd(0.1), ema(mask=select("Dense_0")))), 2)
+    items = {key: ocp.args.StandardSave(getattr(state, key)) for key in ("params", "opt_state")}
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(2, args=ocp.args.Composite(**items))
+    for like in (None, make_state().params):
+        chex.assert_trees_all_equal(load_ema(tmp_path, like), state.ema_params)
+
+
+@pytest.mark.parametrize("make", [nnx.Optimizer, ema_jax.nnx.Optimizer])
+def test_load_a_whole_nnx_model(tmp_path, make):
+    model = test_nnx.Model()
+    optimizer = make(model, test_nnx.sgd_ema(), wrt=nnx.Param)
+    test_nnx.train_step(model, optimizer)
+    path = saved(tmp_path / "c", {"model": nnx.state(model), "optimizer": nnx.state(optimizer)})
+    fresh = test_nnx.Model()
+    nnx.update(fresh, load_ema(path, nnx.state(fresh), collections=True))
+    chex.assert_trees_all_equal(*map(nnx.state, (fresh, ema_jax.nnx.ema_model(model, optimizer))))
 
 
 def test_load_ema_from_nnx(tmp_path):

@@ -151,3 +151,13 @@ def test_a_teacher_passes_no_gradient():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_statistics_in_a_subclass_field_are_never_dropped():
+    class State(TrainState):
+        batch_stats: dict
+
+    state = make_state(cls=State, collections={}, batch_stats={"mean": jnp.ones(1)})
+    chex.assert_trees_all_equal(state.ema_params, state.params)
+    with pytest.raises(ValueError, match="field of its own.*collections="):
+        _ = state.ema_variables

@@ -231,6 +231,7 @@ W = jnp.ones(2)
         (lambda: ema(start_step=-1), "`start_step`"),
         (lambda: ema(dtype=jnp.float64), "x64"),
         (lambda: ema(dtype=jnp.bfloat16, compensated=True), "Drop `dtype`"),
+        (lambda: ema(ema_jax.schedules.uniform), "Call it: uniform"),
         (lambda: ema(sharding="data"), "shard_over"),
         (lambda: ema().update(W, ema().init(W)), r"opt_state, params\)"),
         (lambda: ema().update(W, None, W), "tx.init"),

@@ -101,7 +101,15 @@ def _mean(models: list[Model], shares: np.ndarray, key: str) -> np.ndarray:
     if not is_averaged(last.dtype):
         return last.read()
     total = np.zeros(last.shape, np.complex128 if jnp.iscomplexobj(last) else np.float64)
+    finite: dict[pathlib.Path, int] = {}
     for model, share in zip(models, shares, strict=True):
         if share:  # Zero times a constant infinity would be NaN.
-            total += np.multiply(model.tensors[key].read(), share, dtype=total.dtype)
+            tensor = model.tensors[key].read()
+            finite[model.path] = int(np.count_nonzero(np.isfinite(tensor)))
+            total += np.multiply(tensor, share, dtype=total.dtype)
+    if len(set(finite.values())) > 1:
+        raise ValueError(
+            f"{key!r} has NaN or infinite values in {min(finite, key=finite.__getitem__)} that "
+            "another input lacks, as after a diverged run. Leave that model out."
+        )
     return total.astype(last.dtype)

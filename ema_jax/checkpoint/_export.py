@@ -46,7 +46,7 @@ def export(prefix: PathLike, state: TrainState) -> None:
     """
     if not isinstance(state, TrainState):
         raise TypeError(
-            f"export takes an ema_jax.TrainState, not a {type(state).__name__}. "
+            f"export takes an ema_jax.TrainState, not {type(state)}. "
             "For any other tree of weights, use checkpoint.save."
         )
     if jnp.ndim(state.step):

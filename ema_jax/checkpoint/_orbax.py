@@ -3,7 +3,9 @@
 import functools
 import pathlib
 import re
-from collections.abc import Mapping
+import warnings
+from collections import Counter
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -12,9 +14,11 @@ import orbax.checkpoint as ocp
 
 from ema_jax._atomic import PathLike
 from ema_jax._lookup import read_state
-from ema_jax._paths import Path, PyTree, by_path, children, is_hole, name_of
-from ema_jax._search import averages_in, fields, find
+from ema_jax._paths import Path, PyTree, by_path, children, is_hole, name_of, some_names
+from ema_jax._search import Found, averages_in, fields, find
 from ema_jax.checkpoint._trees import nested, shaped_like
+
+_WEIGHTS = "params", "model"
 
 
 def load_ema(
@@ -27,35 +31,66 @@ def load_ema(
 ) -> PyTree:
     """Reads the average alone from an Orbax checkpoint. The optimizer's moments stay on disk.
 
-    Masked leaves come from the checkpoint's own weights (an entry `params` or `model` beside the
-    optimizer). If it has none, they come from `like`, or are `None`.
+    Masked leaves come from the checkpoint's own weights: an entry or an item named `params` or
+    `model`, beside the optimizer. If it has none, they are `None`, or come from `like` with a
+    warning.
 
     Args:
         orbax_path: A checkpoint, or a `CheckpointManager`'s folder for its latest step.
         like: Weights, or their shapes, whose structure, dtypes and sharding the result takes.
-            Without them, the result is nested dicts of NumPy arrays.
+            Without them, the result is nested dicts of NumPy arrays, and an array that is alone
+            under the key `value` is taken to be in a Flax box, and unboxed.
         name: Which entry of an `optax.named_chain`, where there are several averages.
         check_order: Whether to refuse an average that is misplaced in its chain.
-        collections: Return a saved `TrainState`'s `ema_variables`, BatchNorm statistics and all,
-            in place of its `ema_params`.
+        collections: Return all variables: a `TrainState`'s `ema_variables`, or the state of an NNX
+            optimizer's `ema_model`. The statistics are those of the run's `ema_name`, whatever
+            `name` is.
     """
     folder, tree = open_checkpoint(orbax_path)
-    average, live = stored_leaves(tree, name, check_order)
-    holes = [path for path, leaf in average.items() if is_hole(leaf)]
+    beside = _weights_beside(folder)
+    whole = {"opt_state": tree} | {item.name: weights for item, weights in beside.items()}
+    average, live = stored_leaves(whole, name, check_order)
+    holes = [] if live else [path for path, leaf in average.items() if is_hole(leaf)]
     average = live | {path: leaf for path, leaf in average.items() if not is_hole(leaf)}
     if collections:
-        average = {("params", *path): leaf for path, leaf in average.items()}
-        average |= _collections(tree, find(tree, name, check_order)[0].path, folder)
-    arrays = read_leaves(folder, tree, average)
+        average = _with_collections(average, whole, find(whole, name, check_order)[0], folder)
+    arrays = {}
+    for item, metadata in {folder: tree, **beside}.items():
+        held = set(map(id, jax.tree.leaves(metadata)))
+        if part := {path: leaf for path, leaf in average.items() if id(leaf) in held}:
+            arrays |= read_leaves(item, metadata, part)
     if like is None:
-        return nested({**dict.fromkeys([] if live else holes), **arrays})
-    wanted = set(map(name_of, by_path(like)))
-    # Orbax stores the array in a Flax box under 'value'.
-    named = {
-        name_of(path[:-1] if path[-1:] == ("value",) and name_of(path) not in wanted else path): x
-        for path, x in arrays.items()
+        return nested(dict.fromkeys(holes) | _unboxed(arrays))
+    wanted = by_path(like)
+    arrays = _unboxed(arrays, but=wanted)
+    named = {name_of(path): array for path, array in arrays.items()}
+    result = shaped_like(named, like, folder, set(map(name_of, holes)))
+    if kept := [path for path in wanted.keys() - arrays.keys() if hasattr(wanted[path], "shape")]:
+        warnings.warn(
+            f"{folder} holds no weights for the masked {some_names(kept)}, so `like` gave them. "
+            "If they were trained, `like` must be the trained weights.",
+            stacklevel=2,
+        )
+    return result
+
+
+def _weights_beside(folder: pathlib.Path) -> dict[pathlib.Path, PyTree]:
+    """The items of the same step that hold weights, as `ocp.args.Composite` saves them."""
+    if not (folder.parent / "_CHECKPOINT_METADATA").exists():
+        return {}
+    items = {folder.parent / key for key in _WEIGHTS} - {folder}
+    return {item: tree_metadata(item) for item in items if (item / "_METADATA").exists()}
+
+
+def _unboxed(leaves: dict[Path, Any], but: Collection[Path] = ()) -> dict[Path, Any]:
+    """Orbax stores the array in a Flax box under 'value', with nothing beside it."""
+    under = Counter(path[:n] for path in leaves for n in range(1, len(path)))
+    return {
+        path[:-1]
+        if path[-1:] == ("value",) and under[path[:-1]] == 1 and path not in but
+        else path: x
+        for path, x in leaves.items()
     }
-    return shaped_like(named, like, folder, set(map(name_of, holes)))
 
 
 def open_checkpoint(path: PathLike) -> tuple[pathlib.Path, PyTree]:
@@ -106,7 +141,7 @@ def stored_leaves(
 ) -> tuple[dict[Path, Any], dict[Path, Any]]:
     """The average's leaves and holes, and the leaves of the weights that were saved beside it."""
     found = find(tree, name, check_order)[0]
-    is_nnx = isinstance(fields(found.state)["ema_step"], Mapping)
+    is_nnx = _is_nnx(found)
 
     def leaves(node: PyTree, holes: bool) -> dict[Path, Any]:
         return {
@@ -117,7 +152,7 @@ def stored_leaves(
     average = leaves(read_state(tree, name, check_order).ema_params, True)
     held = {path for path, leaf in average.items() if not is_hole(leaf)}
     for parent in _ancestors(tree, found.path):
-        for key in ("params", "model"):
+        for key in _WEIGHTS:
             live = leaves(parent.get(key), False)
             if live and held <= live.keys():
                 covered = (p for p in live if any(p[:n] in average for n in range(len(p) + 1)))
@@ -133,11 +168,26 @@ def _ancestors(tree: PyTree, path: Path) -> list[Mapping[str, Any]]:
     ]
 
 
-def _collections(tree: PyTree, path: Path, folder: pathlib.Path) -> dict[Path, Any]:
-    for state in _ancestors(tree, path):
+def _with_collections(
+    average: dict[Path, Any], tree: PyTree, found: Found, folder: pathlib.Path
+) -> dict[Path, Any]:
+    states = _ancestors(tree, found.path)
+    if _is_nnx(found):
+        model, followed = (
+            next((_unboxed(by_path(state[key])) for state in states if key in state), {})
+            for key in ("model", "ema_collections")
+        )
+        return model | followed | average
+    for state in states:
         if state.keys() >= {"params", "collections", "ema_collections"}:
-            return by_path(state["collections"]) | by_path(state["ema_collections"])
+            params = {("params", *path): leaf for path, leaf in average.items()}
+            return params | by_path(state["collections"]) | by_path(state["ema_collections"])
     raise ValueError(f"{folder} holds no ema_jax.TrainState. Drop `collections=True`.")
+
+
+def _is_nnx(found: Found) -> bool:
+    """NNX boxes every array, the step too."""
+    return isinstance(fields(found.state)["ema_step"], Mapping)
 
 
 def _damaged(folder: pathlib.Path, error: Exception) -> ValueError:

@@ -8,9 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
+from ema_jax._arguments import array_leaf
 from ema_jax._blend import is_averaged
 from ema_jax._paths import Path, PyTree, by_path, is_hole, map_leaves, name_of, some_names
 from ema_jax._placement import placed_like, to_numpy
+
+_OTHER_TREE = (
+    "Pass a tree like the one that was saved. An export holds all variables, and load_ema gives "
+    "the weights alone unless collections=True."
+)
 
 
 def flattened(tree: PyTree) -> dict[str, np.ndarray]:
@@ -22,12 +28,7 @@ def flattened(tree: PyTree) -> dict[str, np.ndarray]:
             return leaf
         if name_of(path) in arrays:
             raise ValueError(f"Two paths give the key {name_of(path)!r}. Rename one of them.")
-        if not _is_data(leaf):
-            raise TypeError(
-                f"The leaf {name_of(path)!r} is a {type(leaf).__name__}, not an array. "
-                "Leave it out: for Equinox, pass eqx.filter(model, eqx.is_array)."
-            )
-        arrays[name_of(path)] = to_numpy(leaf)
+        arrays[name_of(path)] = to_numpy(array_leaf(path, leaf))
         return leaf
 
     map_leaves(collect, tree)
@@ -55,8 +56,7 @@ def shaped_like(
     if extra := arrays.keys() - wanted:
         raise ValueError(
             f"{source} has {some_names((name,) for name in extra)}, but `like` does not: it has "
-            f"{some_names((name,) for name in wanted - arrays.keys() or wanted)}. "
-            "Pass a tree like the one that was saved."
+            f"{some_names((name,) for name in wanted - arrays.keys() or wanted)}. " + _OTHER_TREE
         )
 
     def fill(path: Path, leaf: Any) -> Any:
@@ -65,7 +65,7 @@ def shaped_like(
         left_out = any(name_of(path[:n]) in holes for n in range(len(path) + 1))
         if not _is_data(leaf) or (left_out and not isinstance(leaf, jax.ShapeDtypeStruct)):
             return leaf
-        fix = "It was masked: pass real weights." if left_out else "Pass the tree that was saved."
+        fix = "It was masked: pass real weights." if left_out else _OTHER_TREE
         raise ValueError(f"`like` has the leaf {name_of(path)!r}, but {source} does not. {fix}")
 
     return map_leaves(fill, like)

@@ -8,7 +8,7 @@ import re
 from ema_jax._table import printable
 
 _NUMBER = re.compile(r"[0-9]+")
-_STEP = re.compile(r"(?:step|iter)[a-z]*[-_=. ]?([0-9]+)", re.IGNORECASE)
+_STEP = re.compile(r"(?:step|iter|batch|epoch)[a-z]*[-_=. ]?([0-9]+)", re.IGNORECASE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
         if not 1 <= arguments.last <= len(ordered):
             raise ValueError(
                 f"--last is {arguments.last}, but {files[0]} holds {len(ordered)} checkpoints "
-                "with a step in their names."
+                "that are safetensors and have a step in their names."
             )
         files = ordered[-arguments.last :]
     write_average(files, arguments.weights, arguments.output)

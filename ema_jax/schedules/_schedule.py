@@ -1,6 +1,7 @@
 """The value that every schedule factory returns."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -56,6 +57,10 @@ def as_schedule(schedule: ScheduleLike) -> Schedule:
     """Wraps any `step -> decay` function."""
     if isinstance(schedule, Schedule):
         return schedule
+    if inspect.isfunction(schedule) and str(schedule.__module__).startswith("ema_jax.schedules"):
+        raise TypeError(
+            f"`{schedule.__name__}` makes a schedule. Call it: {schedule.__name__}(...)."
+        )
     if not callable(schedule):
         raise TypeError(
             f"Expected a schedule or a `step -> decay` function, but got {schedule!r}. "
