@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 import zlib
 from collections.abc import Iterable
 from typing import Any
@@ -185,6 +186,8 @@ class Tracker:
             args=ocp.args.PyTreeSave(item),  # pyright: ignore
             custom_metadata={"mark": mark},
         )
+        if (3, 12) <= sys.version_info < (3, 12, 3):  # These start no thread while a program exits.
+            self.wait()
 
 
 def _barrier(name: str) -> None:
