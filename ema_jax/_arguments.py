@@ -12,6 +12,7 @@ from jax.core import Tracer
 from ema_jax._paths import Path, name_of
 
 MAX_STEP = 2**31 - 1
+ARRAY_TYPES = jax.Array, np.ndarray, np.generic, int, float, complex
 
 
 def fraction(name: str, value: Any) -> Any:
@@ -84,7 +85,7 @@ def choice(name: str, value: str, *options: str) -> str:
 
 def array_leaf(path: Path, leaf: Any) -> Any:
     """A tree's leaf, if it is an array or a number."""
-    if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex):
+    if not isinstance(leaf, ARRAY_TYPES):
         raise TypeError(
             f"The leaf {name_of(path)!r} is a {type(leaf).__name__}, not an array. "
             "Leave it out: for Equinox, pass eqx.filter(model, eqx.is_array)."

@@ -85,12 +85,11 @@ def _weights_beside(folder: pathlib.Path) -> dict[pathlib.Path, PyTree]:
 def _unboxed(leaves: dict[Path, Any], but: Collection[Path] = ()) -> dict[Path, Any]:
     """Orbax stores the array in a Flax box under 'value', with nothing beside it."""
     under = Counter(path[:n] for path in leaves for n in range(1, len(path)))
-    return {
-        path[:-1]
-        if path[-1:] == ("value",) and under[path[:-1]] == 1 and path not in but
-        else path: x
-        for path, x in leaves.items()
-    }
+
+    def is_boxed(path: Path) -> bool:
+        return path[-1:] == ("value",) and under[path[:-1]] == 1 and path not in but
+
+    return {path[:-1] if is_boxed(path) else path: leaf for path, leaf in leaves.items()}
 
 
 def open_checkpoint(path: PathLike) -> tuple[pathlib.Path, PyTree]:

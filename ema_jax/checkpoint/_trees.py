@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
-from ema_jax._arguments import array_leaf
+from ema_jax._arguments import ARRAY_TYPES, array_leaf
 from ema_jax._blend import is_averaged
 from ema_jax._paths import Path, PyTree, by_path, is_hole, map_leaves, name_of, some_names
 from ema_jax._placement import placed_like, to_numpy
@@ -72,9 +72,7 @@ def shaped_like(
 
 
 def _is_data(leaf: Any) -> bool:
-    return isinstance(
-        leaf, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic | int | float | complex
-    )
+    return isinstance(leaf, (*ARRAY_TYPES, jax.ShapeDtypeStruct))
 
 
 def _like_leaf(array: Any, like: Any, label: str) -> Any:
