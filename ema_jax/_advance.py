@@ -1,7 +1,5 @@
 """One step of a whole average: the kernel on every leaf, or on none."""
 
-import functools
-import operator
 from typing import Any
 
 import jax
@@ -9,8 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from ema_jax._blend import blend, is_averaged, is_narrow, leaf_seed
+from ema_jax._branch import in_turn, only_if
+from ema_jax._offload import blend_on_host
 from ema_jax._paths import Path, PyTree, name_of, pair_up
-from ema_jax._placement import ShardOver, is_on_host, sharded_like, to_device, to_host
+from ema_jax._placement import ShardOver, is_on_host, sharded_like, to_device
+
+_LARGE = 2**15  # The elements from which a leaf is worth a loop of its own on a CPU.
 
 
 def advance(
@@ -36,15 +38,14 @@ def advance(
     averages, structure = jax.tree.flatten(average)
     residuals = [None] * len(averages) if residual is None else structure.flatten_up_to(residual)
 
-    def update(leaves: list[Any]) -> tuple[list[Any], jax.Array]:
-        used = jnp.where(_all_finite(weights), rate, 0) if skip_nonfinite else rate
-        return _blend_leaves(leaves, weights, used, step), used
+    def update(kept: Any, given: Any) -> Any:
+        (leaves, rate), (weights, step) = kept, given
+        if skip_nonfinite:
+            rate = jnp.where(_all_finite(weights), rate, 0)
+        return _blend_leaves(leaves, weights, rate, step), rate
 
-    leaves = list(zip(averages, residuals, strict=True))
-    if may_skip:
-        leaves, rate = lax.cond(rate != 0, update, lambda leaves: (leaves, rate), leaves)
-    else:
-        leaves, rate = update(leaves)
+    kept, given = (list(zip(averages, residuals, strict=True)), rate), (weights, step)
+    leaves, rate = only_if(rate != 0, update, kept, given) if may_skip else update(kept, given)
     if residual is not None:
         residual = structure.unflatten(lost for _, lost in leaves)
     return structure.unflatten(new for new, _ in leaves), residual, rate
@@ -63,27 +64,56 @@ def _checked(path: Path, average: jax.Array, weights: jax.Array) -> jax.Array:
     return lax.stop_gradient(to_device(weights))
 
 
-def _all_finite(weights: list[jax.Array]) -> Any:
-    flags = (jnp.isfinite(leaf).all() for leaf in weights if is_averaged(leaf.dtype))
-    return functools.reduce(operator.and_, flags, True)
+def _all_finite(weights: list[jax.Array]) -> jax.Array:
+    total = jnp.float32(0)
+    for leaf in weights:
+        if is_narrow(leaf.dtype):  # XLA might widen it, and hide an overflow.
+            leaf = jnp.where(jnp.isfinite(leaf), jnp.float32(0), jnp.nan)
+        if is_averaged(leaf.dtype):
+            # 0 or NaN. A CPU sums floats in one quick pass, and flags in two slow ones.
+            total += abs((leaf - leaf).sum()).astype(jnp.float32)
+    return jnp.isfinite(total)
 
 
 def _blend_leaves(
     leaves: list[Any], weights: list[jax.Array], rate: jax.Array, step: jax.Array
 ) -> list[Any]:
-    results: list[Any] = []
-    last_offloaded = None
-    for index, (leaf, target) in enumerate(zip(leaves, weights, strict=True)):
-        offloaded = is_on_host(leaf[0])
-        if offloaded:
+    weights = [sharded_like(leaf, kept[0]) for leaf, kept in zip(weights, leaves, strict=True)]
+    results, compensated, last_offloaded = list(leaves), [], None
+    for index, (average, residual) in enumerate(leaves):
+        seed = leaf_seed(step, index) if is_narrow(average.dtype) else None
+        if is_on_host(average):
+            kept = leaves[index]
             # Fetch a leaf only once the last is back, so the device holds one at a time.
             if last_offloaded is not None:
-                leaf, results[last_offloaded] = lax.optimization_barrier(
-                    (leaf, results[last_offloaded])
+                kept, results[last_offloaded] = lax.optimization_barrier(
+                    (kept, results[last_offloaded])
                 )
-            leaf, last_offloaded = jax.tree.map(to_device, leaf), index
-        average, residual = leaf
-        seed = leaf_seed(step, index) if is_narrow(average.dtype) else None
-        result = blend(average, residual, sharded_like(target, average), rate, seed)
-        results.append(jax.tree.map(to_host, result) if offloaded else result)
+            results[index], last_offloaded = blend_on_host(kept, weights[index], rate, seed), index
+        elif residual is not None and seed is None and average.size >= _LARGE:
+            compensated.append(index)
+        else:
+            results[index] = blend(average, residual, weights[index], rate, seed)
+    if compensated:
+        kept, targets = [leaves[i] for i in compensated], [weights[i] for i in compensated]
+        for index, new in zip(compensated, _blend_compensated(kept, targets, rate), strict=True):
+            results[index] = new
     return results
+
+
+def _blend_compensated(leaves: list[Any], weights: list[jax.Array], rate: jax.Array) -> list[Any]:
+    """Two results that each need both old values. Each compiler needs its own help with that."""
+
+    def one(kept: Any, given: Any) -> Any:
+        return blend(*kept, *given, None)
+
+    def fused(weights: list[jax.Array]) -> list[Any]:
+        return [one(kept, (leaf, rate)) for kept, leaf in zip(leaves, weights, strict=True)]
+
+    return lax.platform_dependent(
+        # A loop for each result, and a scratch buffer between them, which should stay in the cache.
+        cpu=lambda: in_turn(rate != 0, one, leaves, [(leaf, rate) for leaf in weights]),
+        # The optimizer's kernel has room for only one more result, so keep both out of it.
+        tpu=lambda: fused([lax.optimization_barrier(leaf) for leaf in weights]),
+        default=lambda: fused(weights),
+    )

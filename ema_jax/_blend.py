@@ -1,5 +1,6 @@
 """The kernel, `average += rate * (weights - average)`, and its number formats."""
 
+import functools
 from typing import Any
 
 import jax
@@ -43,15 +44,19 @@ def storage_dtype(dtype: Any, requested: np.dtype | None = None) -> Any:
     return np.dtype(np.float32) if is_narrow(dtype) else dtype
 
 
-@jax.jit  # Traced once for each shape, not for each leaf. XLA inlines it.
+@functools.partial(jax.jit, static_argnames="within")  # Traced for each shape, not each leaf.
 def blend(
     average: jax.Array,
     residual: jax.Array | None,
     weights: jax.Array,
     rate: jax.Array,
     seed: jax.Array | None,
+    within: tuple[int, ...] | None = None,
 ) -> tuple[jax.Array, jax.Array | None]:
-    """One leaf's next average and residual. A narrow average needs a `seed` for its rounding."""
+    """One leaf's next average and residual.
+
+    A narrow average needs a `seed` for its rounding, and a slice of one the shape it lies `within`.
+    """
     if not is_averaged(average.dtype):
         return lax.select(rate != 0, weights, average), residual
     if jnp.iscomplexobj(average):
@@ -71,11 +76,15 @@ def blend(
         new = old - rate * lax.select(moves, gap, nothing)  # Subtracting keeps a -0.0.
     else:  # Kahan: the true average is `old + residual`.
         change = lax.select(moves, residual - rate * (gap + residual), nothing)
-        new = old + change
-        lost = lax.select(moves, change, residual) - (new - old)
+        lost = lax.select(moves, change, residual) - ((old + change) - old)
         residual = lax.select(jnp.isfinite(lost) & ~copies, lost, nothing)
+        # The maximum is `change`. It makes the average wait for the residual, which reads the old
+        # one, so that both are written in place.
+        new = old + lax.max(change, residual - jnp.inf)
     new = lax.select(copies, target, new)
-    return (new if seed is None else _round_stochastically(new, average.dtype, seed)), residual
+    if seed is not None:
+        new = _round_stochastically(new, average.dtype, seed, within or new.shape)
+    return new, residual
 
 
 def _as_the_model_holds(weights: jax.Array) -> jax.Array:
@@ -100,7 +109,9 @@ def scramble(bits: jax.Array) -> jax.Array:
     return (bits ^ (bits >> 15)) * np.uint32(0x85EBCA6B)
 
 
-def _round_stochastically(value: jax.Array, dtype: Any, seed: jax.Array) -> jax.Array:
+def _round_stochastically(
+    value: jax.Array, dtype: Any, seed: jax.Array, within: tuple[int, ...]
+) -> jax.Array:
     """Rounds float32 up or down, without bias: rounded to nearest, small steps would vanish."""
     info = jnp.finfo(dtype)
     dropped = 23 - info.nmant
@@ -108,7 +119,7 @@ def _round_stochastically(value: jax.Array, dtype: Any, seed: jax.Array) -> jax.
     index, stride = seed, 1
     for axis in reversed(range(value.ndim)):
         index += lax.broadcasted_iota(jnp.uint32, value.shape, axis) * np.uint32(stride % 2**32)
-        stride *= value.shape[axis]
+        stride *= within[axis]
 
     def rounded_bits(value: jax.Array) -> jax.Array:
         noise = scramble(index) >> (32 - dropped)

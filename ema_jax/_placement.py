@@ -10,6 +10,7 @@ import numpy as np
 from jax.core import Tracer
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from ema_jax._donation import with_safe_donation
 from ema_jax._paths import Path, PyTree, name_of
 
 
@@ -28,12 +29,12 @@ def to_host(leaf: jax.Array) -> jax.Array:
         return leaf
     if is_concrete(leaf):
         return jax.device_put(leaf, leaf.sharding.with_memory_kind("pinned_host"))
-    return jax.device_put(leaf, jax.memory.Space.Host)
+    return jax.device_put(with_safe_donation(leaf), jax.memory.Space.Host)
 
 
 @jax.jit  # On JAX 0.12 an eager move of a jit result out of host memory raises.
 def _fetch(leaf: jax.Array) -> jax.Array:
-    return jax.device_put(leaf, jax.memory.Space.Device)
+    return with_safe_donation(jax.device_put(leaf, jax.memory.Space.Device))
 
 
 def to_device(leaf: Any) -> Any:

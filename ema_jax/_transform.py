@@ -1,5 +1,6 @@
 """The average as an optax transform."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -81,7 +82,7 @@ def ema(
     def stored(tree: PyTree) -> PyTree:
         if not offload:
             return tree
-        # Scalars stay: JAX would donate a host scalar to `ema_rate`, and abort the process.
+        # A scalar is not worth a transfer.
         return jax.tree.map(lambda x: to_host(x) if is_averaged(x.dtype) and x.ndim else x, tree)
 
     def init(params: PyTree) -> ParamsEmaState:
@@ -175,21 +176,30 @@ def switch_ema(period: int, decay: Decay = 0.999, **options: Any) -> Averaging:
     """
     period = integer("period", period, 1)
     inner: Any = ema(decay, **options)
+    schedule = inner.schedule
+    # An average beside its weights is best read on every step, in the optimizer's own kernel: a
+    # branch would need the updates written out. One that must be fetched is worth the branch.
+    fetched = options.get("offload") or options.get("sharding")
+    if not fetched:
+        options = options | {"start_step": 0, "every": 1}
+        inner = ema(dataclasses.replace(schedule, _skips=False), **options)
 
     def update(
         updates: PyTree, state: SwitchEmaState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, SwitchEmaState]:
         new = inner.update(updates, getattr(state, "ema_switch", state), params)[1]
-        pairs = pair_up(new.ema_params, params)
+        pairs, due = pair_up(new.ema_params, params), new.ema_step % period == 0
 
         def to_average(path: Path, change: Any) -> Any:
             if is_hole(change) or path not in pairs or not is_averaged(change.dtype):
                 return change
             average, leaf = pairs[path]
-            return placed_like(placed_like(average, leaf) - leaf, change)
+            return jnp.where(due, placed_like(placed_like(average, leaf) - leaf, change), change)
 
-        due = new.ema_step % period == 0
-        updates = jax.lax.cond(due, lambda: map_leaves(to_average, updates), lambda: updates)
+        def switched() -> PyTree:
+            return map_leaves(to_average, updates)
+
+        updates = jax.lax.cond(due, switched, lambda: updates) if fetched else switched()
         return updates, SwitchEmaState(new)
 
-    return averaging(lambda params: SwitchEmaState(inner.init(params)), update, inner.schedule)
+    return averaging(lambda params: SwitchEmaState(inner.init(params)), update, schedule)

@@ -8,6 +8,7 @@ from flax import jax_utils
 
 from ema_jax import ema_update
 
+pytestmark = pytest.mark.device
 N = 200_000
 
 
