@@ -1,5 +1,6 @@
 """An optimizer step and a whole train step, with and without an average."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,24 +20,34 @@ def optimizer_steps(shapes: trees.Shapes, averages: dict[str, list[Any]]) -> dic
 
 
 class Transformer(nn.Module):
+    layers: int
+    width: int
+    dtype: Any
+
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        x = nn.Embed(256, 128)(tokens)
-        for _ in range(2):
-            x += nn.MultiHeadAttention(4)(nn.LayerNorm()(x), mask=nn.make_causal_mask(tokens))
-            x += nn.Dense(128)(nn.gelu(nn.Dense(512)(nn.LayerNorm()(x))))
-        return nn.Dense(256)(x)
+        norm, dense = (
+            functools.partial(each, dtype=self.dtype) for each in (nn.LayerNorm, nn.Dense)
+        )
+        x = nn.Embed(256, self.width, dtype=self.dtype)(tokens)
+        for _ in range(self.layers):
+            attend = nn.MultiHeadAttention(max(self.width // 128, 4), dtype=self.dtype)
+            x += attend(norm()(x), mask=nn.make_causal_mask(tokens))
+            x += dense(self.width)(nn.gelu(dense(4 * self.width)(norm()(x))))
+        return dense(256)(x).astype(jnp.float32)
 
 
-def train_steps() -> dict[str, Contender]:
-    """A transformer of 0.46M weights, on 4,096 tokens."""
-    tokens = jax.random.randint(jax.random.key(0), (32, 129), 0, 256)
+def train_steps(model: Transformer, batch: tuple[int, int]) -> dict[str, Contender]:
+    """Forward, backward and AdamW, on `batch` sequences of tokens."""
+    tokens = jax.random.randint(jax.random.key(0), (batch[0], batch[1] + 1), 0, 256)
 
     def loss(params: Any, tokens: jax.Array) -> jax.Array:
-        logits = Transformer().apply(params, tokens[:, :-1])
+        logits = model.apply(params, tokens[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
-    params = Transformer().init(jax.random.key(1), tokens)
+    params = jax.jit(model.init)(jax.random.key(1), tokens[:1])
+    weights = sum(leaf.size for leaf in jax.tree.leaves(params))
+    print(f"A transformer of {weights / 1e6:.2f}M weights, on {batch[0] * batch[1]:,} tokens")
     return _steps(params, {"without": [], "with": [ema_jax.ema()]}, jax.grad(loss), tokens)
 
 

@@ -41,10 +41,16 @@ def compiled(function: Callable[..., Any], holder: list[Any], *arguments: Any) -
     return Contender(run, peak - memory.alias_size_in_bytes, seconds)
 
 
-def in_turn(contenders: dict[str, Contender], rounds: int) -> dict[str, np.ndarray]:
-    """Seconds a call, in each round. The order is shuffled, and a first round is dropped."""
+def in_turn(contenders: dict[str, Contender], budget: float) -> dict[str, np.ndarray]:
+    """Seconds a call, in each of as many rounds as fit in `budget` seconds, from 3 to 51.
+
+    The order is shuffled, and a first round is dropped.
+    """
     rng, seconds = np.random.default_rng(0), {name: [] for name in contenders}
-    for _ in range(rounds + 1):
+    end = time.perf_counter() + budget
+    for done in range(52):
+        if done > 3 and time.perf_counter() > end:
+            break
         for name in rng.permutation(list(contenders)):
             start = time.perf_counter()
             contenders[name].run()
@@ -54,7 +60,7 @@ def in_turn(contenders: dict[str, Contender], rounds: int) -> dict[str, np.ndarr
 
 def ratio(times: np.ndarray, baseline: np.ndarray) -> str:
     """The median of the rounds' ratios, and their quartiles."""
-    return "{:.2f} ({:.2f} to {:.2f})".format(*np.percentile(times / baseline, [50, 25, 75]))
+    return "{:.3f} ({:.2f} to {:.2f})".format(*np.percentile(times / baseline, [50, 25, 75]))
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

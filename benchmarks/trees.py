@@ -33,7 +33,7 @@ def resnet50(scale: int = 1) -> Shapes:
 
 
 def tiny_leaves(scale: int = 1) -> Shapes:
-    return {f"leaf_{n}": (64 * scale,) for n in range(5000)}
+    return {f"leaf_{n}": (64 * scale,) for n in range(1000)}
 
 
 def size(shapes: Shapes) -> int:
