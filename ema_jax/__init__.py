@@ -4,18 +4,18 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ema_jax import momentum, presets, schedules
-from ema_jax._batch_stats import recompute_batch_stats
-from ema_jax._keep_best import keep_best
-from ema_jax._lookup import ema_params, has_ema, set_ema
-from ema_jax._mask import select
-from ema_jax._placement import shard_over
-from ema_jax._report import metrics, summary
+from ema_jax._base import select, shard_over
+from ema_jax._core import ema_init, ema_update
+from ema_jax._optax import Averaging, ema, ema_params, has_ema, set_ema, switch_ema
 from ema_jax._state import ParamsEmaState
 from ema_jax._train_state import TrainState
-from ema_jax._transform import ema, switch_ema
-from ema_jax._update import ema_init, ema_update
+from ema_jax._training import KeepBest, keep_best, metrics, recompute_batch_stats, summary
+from ema_jax.schedules import Decay
 
 __all__ = [
+    "Averaging",
+    "Decay",
+    "KeepBest",
     "ParamsEmaState",
     "TrainState",
     "ema",

@@ -1,12 +1,13 @@
-"""The optimizer states that hold an average. Their fields are a stored format."""
+"""The states that users store, and how to know one that Orbax restored as a plain dict."""
 
 from collections import OrderedDict
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 from flax import serialization
 
-from ema_jax._paths import PyTree
+from ema_jax._base import PyTree
 
 
 class ParamsEmaState(NamedTuple):
@@ -31,6 +32,53 @@ class SwitchEmaState(NamedTuple):
     """The state of `switch_ema`. Its own type tells the order check that it changes updates."""
 
     ema_switch: ParamsEmaState
+
+
+class KeepBestState(NamedTuple):
+    """The state of `keep_best`."""
+
+    epoch: jax.Array  # The updates so far.
+    should_stop: jax.Array
+    best_epoch: jax.Array  # -1 until the baseline is beaten.
+    best_value: jax.Array
+    kept: PyTree
+    previous: PyTree  # The last epoch's tree, for "before_best" alone.
+
+
+class TrailState(NamedTuple):
+    """What a `posthoc.Tracker` keeps beside its averages."""
+
+    ema_trail: jax.Array  # A ring of checksums: step t's is at t modulo its length.
+    ema_trail_step: jax.Array
+    ema_trail_schedules: jax.Array  # A checksum of the schedules that the run began with.
+
+
+def fields(node: Any) -> Mapping[str, Any]:
+    """A state's fields, whether it is a NamedTuple or a dict."""
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return dict(zip(node._fields, node, strict=True))  # pyright: ignore
+    return node if isinstance(node, Mapping) else {}
+
+
+def has_fields(node: Any, *names: str) -> bool:
+    return fields(node).keys() >= set(names)
+
+
+def is_average(node: Any) -> bool:
+    return has_fields(node, "ema_step", "ema_params")
+
+
+def is_switch(node: Any) -> bool:
+    return has_fields(node, *SwitchEmaState._fields)
+
+
+def is_trail(node: Any) -> bool:
+    return has_fields(node, *TrailState._fields)
+
+
+def typed(kind: Any, node: Any) -> Any:
+    """`node` as a state of that kind. NNX stores no field that is `None`."""
+    return kind(*map(fields(node).get, kind._fields))
 
 
 # Several averages live in optax.named_chain's OrderedDict, which Flax alone cannot serialise.

@@ -11,12 +11,10 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 from jax.typing import ArrayLike
 
-from ema_jax._followers import follow
-from ema_jax._lookup import drop_in, read_state, restarted, set_ema
-from ema_jax._paths import PyTree
-from ema_jax._placement import scalar_beside
+from ema_jax._base import PyTree, scalar_beside
+from ema_jax._core import ema_init
+from ema_jax._optax import drop_in, follow, read_state, restarted, set_ema
 from ema_jax._state import ParamsEmaState
-from ema_jax._update import ema_init
 
 
 class TrainState(train_state.TrainState):

@@ -14,10 +14,8 @@ import optax
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from ema_jax._arguments import fraction, positive
-from ema_jax._lookup import restarted
-from ema_jax._paths import PyTree, join
-from ema_jax._placement import scalar_beside
+from ema_jax._base import PyTree, fraction, join, positive, scalar_beside
+from ema_jax._optax import restarted
 
 __all__ = ["decay_learning_rate", "set_velocities", "sgd", "velocities"]
 

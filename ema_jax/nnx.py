@@ -8,13 +8,11 @@ import jax
 import optax
 from flax import nnx
 
-from ema_jax import _batch_stats
-from ema_jax._followers import follow
-from ema_jax._lookup import drop_in, read_state, restarted, set_ema
-from ema_jax._paths import Path, PyTree, by_path, map_leaves
-from ema_jax._placement import fresh_copy
+from ema_jax import _training
+from ema_jax._base import Path, PyTree, by_path, fresh_copy, map_leaves
+from ema_jax._core import ema_init
+from ema_jax._optax import drop_in, follow, read_state, restarted, set_ema
 from ema_jax._state import ParamsEmaState
-from ema_jax._update import ema_init
 
 __all__ = ["Optimizer", "ema_model", "recompute_batch_stats"]
 
@@ -129,7 +127,7 @@ def recompute_batch_stats(
         return nnx.as_pure(nnx.state(scratch, nnx.BatchStat))
 
     statistics = nnx.as_pure(nnx.state(model, nnx.BatchStat))
-    return _copy(model, by_path(_batch_stats.recompute_batch_stats(forward, statistics, batches)))
+    return _copy(model, by_path(_training.recompute_batch_stats(forward, statistics, batches)))
 
 
 def _copy(model: Model, replacements: dict[Path, Any]) -> Model:

@@ -9,13 +9,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ema_jax._arguments import fraction, integer
-from ema_jax._paths import PyTree
-from ema_jax._placement import zeroed
-from ema_jax._transform import Averaging, averaging, ema, switch_ema
-from ema_jax.schedules._decays import constant, debiased, dynamic, inverse_power, uniform
-from ema_jax.schedules._schedule import Schedule
-from ema_jax.schedules._wrappers import at_least, only_on, shifted, start_at
+from ema_jax._base import PyTree, fraction, integer, zeroed
+from ema_jax._optax import Averaging, averaging, ema, switch_ema
+from ema_jax.schedules import (
+    Schedule,
+    at_least,
+    constant,
+    debiased,
+    dynamic,
+    inverse_power,
+    only_on,
+    shifted,
+    start_at,
+    uniform,
+)
 
 __all__ = [
     "diffusers",

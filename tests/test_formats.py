@@ -3,8 +3,10 @@
 They are of a run that took 4 steps of -1 from weights of 0, with a statistic equal to the step.
 """
 
+import gzip
 import json
 import pathlib
+import pickle
 import shutil
 
 import chex
@@ -105,3 +107,15 @@ def test_schedule_configs():
     for sample in json.loads((SAMPLES / "schedules.json").read_text()):
         decays = schedules.from_config(sample["config"])(np.arange(8))
         np.testing.assert_allclose(decays, sample["decays"], atol=1e-6)
+
+
+def test_pickled_states(tmp_path):
+    saved = pickle.loads(gzip.decompress((SAMPLES / "states.pickle.gz").read_bytes()))
+    tracker = posthoc.Tracker(tmp_path, [schedules.uniform(), schedules.constant(0)])
+    fresh = new_state(("posthoc", tracker.transform))
+    state = saved["train_state"].replace(tx=fresh.tx)
+    assert jax.tree.structure(state) == jax.tree.structure(fresh)
+    assert_holds(step(state).ema_variables, AVERAGE / 2 + 5 / 2, 5)
+    best = ema_jax.keep_best(2, restore="before_best")
+    assert jax.tree.structure(saved["keep_best"]) == jax.tree.structure(best.init(0))
+    assert best.restore(saved["keep_best"]) == 2

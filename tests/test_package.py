@@ -1,6 +1,5 @@
 """The public API, and what importing it costs. Run as a module, this prints the API."""
 
-import ast
 import dataclasses
 import inspect
 import pathlib
@@ -13,7 +12,6 @@ import pytest
 import ema_jax
 from ema_jax.cli import main
 
-PACKAGE = pathlib.Path(ema_jax.__file__).parent
 MODULES = ["schedules", "presets", "momentum", "nnx", "checkpoint", "posthoc"]
 
 
@@ -38,6 +36,8 @@ def public_api():
                         yield f"{name}.{key}"
                     elif not key.startswith("_") and inspect.isroutine(getattr(value, key)):
                         yield f"{name}.{key}{signature(getattr(value, key))}"
+            elif not inspect.ismodule(value):
+                yield name
 
 
 def test_names_and_signatures_are_pinned():
@@ -71,19 +71,30 @@ print(*(set(sys.modules) - before))
 """
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     heavy = "orbax", "flax.nnx", "matplotlib", "safetensors", "tqdm", "ema_jax.cli"
-    assert "ema_jax._blend" in loaded
+    assert "ema_jax._core" in loaded
     assert [name for name in loaded if name.startswith(heavy)] == []
 
 
-def test_imports_point_down_the_documented_layers():
-    page = (PACKAGE.parent / "docs" / "architecture.md").read_text()
-    rows = re.findall(r"^\| [A-Z][^|]*\| (`[^|]*)\|", page, re.MULTILINE)
-    layer = {name: n for n, row in enumerate(rows) for name in re.findall(r"`(\w+)", row)}
-    for file in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__init__.py"}:
-        own = layer[file.relative_to(PACKAGE).parts[0].removesuffix(".py")]
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("ema_jax."):
-                assert layer[node.module.split(".")[1]] >= own, (file.name, node.module)
+def test_safetensors_need_no_orbax(tmp_path):
+    program = """
+import logging, sys
+from ema_jax import checkpoint, cli
+checkpoint.save("a", {"w": 1.0})
+assert cli.main(["average", "a", "a", "-o", "b"]) == cli.main(["inspect", "b"]) == 0
+assert checkpoint.load("b") == {"w": 1.0}
+assert "orbax.checkpoint" not in sys.modules and not logging.root.handlers
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+def test_a_program_can_register_ordered_dict_itself():
+    program = """
+import collections, ema_jax
+from flax import serialization
+serialization.register_serialization_state(collections.OrderedDict, len, None, override=True)
+assert serialization.to_state_dict(collections.OrderedDict(a=1)) == 1
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -60,6 +61,7 @@ def work(process, address, folder):
     assert (loaded["w"] == state.ema_params["w"]).all()
 
 
+@pytest.mark.slow
 def test_two_processes_train_and_one_resumes(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

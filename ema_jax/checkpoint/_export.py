@@ -9,12 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from ema_jax._atomic import PathLike, replacing
-from ema_jax._paths import PyTree
-from ema_jax._placement import placed_like, to_numpy
+from ema_jax._base import PyTree, placed_like, to_numpy
+from ema_jax._storage import PathLike, flattened, open_model, read_tree, replacing, write_file
 from ema_jax._train_state import TrainState
-from ema_jax.checkpoint._safetensors import Model, open_model, write
-from ema_jax.checkpoint._trees import flattened, nested, shaped_like
 
 State = TypeVar("State", bound=TrainState)
 
@@ -35,7 +32,7 @@ def load(path: PathLike, like: PyTree = None) -> PyTree:
         like: A tree of arrays, or from `jax.eval_shape`, whose structure, dtypes and sharding the
             result takes. Without it, the result is nested dicts of NumPy arrays.
     """
-    return _read(open_model(path), like)
+    return read_tree(open_model(path).source, like)
 
 
 def export(prefix: PathLike, state: TrainState) -> None:
@@ -63,19 +60,19 @@ def resume(prefix: PathLike, state: State) -> State:
     The pair holds nothing of the optimizer, so its moments and counts stay those of `state`.
     """
     averaged, original = map(open_model, _pair(prefix))
-    steps = averaged.metadata[averaged.path]
-    if steps != original.metadata[original.path] or not steps.keys() >= {"step", "ema_step"}:
+    steps = averaged.metadata
+    if steps != original.metadata or not steps.keys() >= {"step", "ema_step"}:
         raise ValueError(
-            f"{averaged.path} and {original.path} are not one exported pair: their steps are "
-            "missing or differ. Use checkpoint.load and state.set_ema."
+            f"{averaged.source.path} and {original.source.path} are not one exported pair: their "
+            "steps are missing or differ. Use checkpoint.load and state.set_ema."
         )
-    variables = _read(original, state.variables)
+    variables = read_tree(original.source, state.variables)
     collections = {name: variables.pop(name) for name in state.collections}
     return state.replace(
         step=placed_like(np.int32(steps["step"]), state.step),
         params=variables if len(variables) > 1 else variables["params"],  # fp8 has two parts.
         collections=collections,
-    ).set_ema(_read(averaged, state.variables), step=int(steps["ema_step"]))
+    ).set_ema(read_tree(averaged.source, state.variables), step=int(steps["ema_step"]))
 
 
 def write_together(files: dict[PathLike, dict[str, np.ndarray]], metadata: dict[str, str]) -> None:
@@ -84,7 +81,7 @@ def write_together(files: dict[PathLike, dict[str, np.ndarray]], metadata: dict[
         if jax.process_index() == 0:
             with contextlib.ExitStack() as stack:
                 for path, arrays in files.items():
-                    write(stack.enter_context(replacing(path)), arrays, metadata)
+                    write_file(stack.enter_context(replacing(path)), arrays, metadata)
     finally:
         if jax.process_count() > 1:
             multihost_utils.sync_global_devices("ema_jax.checkpoint")
@@ -92,10 +89,3 @@ def write_together(files: dict[PathLike, dict[str, np.ndarray]], metadata: dict[
 
 def _pair(prefix: PathLike) -> list[PathLike]:
     return [f"{os.fspath(prefix)}.{kind}.safetensors" for kind in ("ema", "original")]
-
-
-def _read(model: Model, like: PyTree) -> PyTree:
-    arrays = {key: tensor.read() for key, tensor in model.tensors.items()}
-    if like is None:
-        return nested({tuple(key.split("/")): array for key, array in arrays.items()})
-    return shaped_like(arrays, like, model.path)

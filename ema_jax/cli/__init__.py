@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from ema_jax._table import printable
+from ema_jax._base import printable
 from ema_jax.cli import _average, _demo, _horizon, _inspect, _rebuild
 
 
@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
-    _quieten_orbax()
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns about its internals.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: _say("warning", message)
@@ -31,13 +31,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
-
-
-def _quieten_orbax() -> None:
-    """Orbax warns about its internals, and after a failed read each pending one prints a trace."""
-    logging.getLogger("absl").setLevel(logging.ERROR)
-    usual = sys.unraisablehook
-    sys.unraisablehook = lambda late: str(late.exc_value) == "Event loop is closed" or usual(late)
 
 
 def _say(kind: str, message: object) -> None:

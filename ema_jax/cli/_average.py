@@ -5,7 +5,9 @@ import itertools
 import pathlib
 import re
 
-from ema_jax._table import printable
+from ema_jax._base import printable
+from ema_jax._storage import model_files
+from ema_jax.checkpoint import write_average
 
 _NUMBER = re.compile(r"[0-9]+")
 _STEP = re.compile(r"(?:step|iter|batch|epoch)[a-z]*[-_=. ]?([0-9]+)", re.IGNORECASE)
@@ -32,8 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ema_jax.checkpoint._average import write_average  # Orbax is slow to import.
-
     files = arguments.files
     if arguments.last is not None:
         if len(files) != 1 or not files[0].is_dir():
@@ -51,8 +51,6 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _in_step_order(folder: pathlib.Path) -> list[pathlib.Path]:
     """A folder's numbered files and model folders. Refuses names whose order is in doubt."""
-    from ema_jax.checkpoint._safetensors import model_files
-
     entries = model_files(folder) + [p for p in folder.glob("[!.]*/") if model_files(p)]
     series: dict[str, list[pathlib.Path]] = {}
     for path in sorted(entries):

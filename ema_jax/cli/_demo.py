@@ -3,10 +3,9 @@
 import argparse
 import pathlib
 
-from ema_jax._atomic import replacing
-from ema_jax._extras import require
-from ema_jax._table import printable
-from ema_jax._transform import ema
+from ema_jax._base import printable, require
+from ema_jax._optax import ema
+from ema_jax._storage import replacing
 from ema_jax.cli._example import sgd, train
 
 

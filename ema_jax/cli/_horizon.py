@@ -7,11 +7,10 @@ import pathlib
 import numpy as np
 
 from ema_jax import schedules
-from ema_jax._atomic import replacing
-from ema_jax._extras import require
+from ema_jax._base import require
+from ema_jax._storage import replacing
 from ema_jax.cli._schedule_flags import add_schedule_flags, chosen_schedule
-from ema_jax.schedules._horizon import run_length
-from ema_jax.schedules._wrappers import resolve
+from ema_jax.schedules import resolve, run_length
 
 _BARS = 500
 

@@ -4,7 +4,9 @@ import argparse
 import json
 import pathlib
 
-from ema_jax._table import printable
+from ema_jax._base import printable
+from ema_jax._storage import flattened
+from ema_jax.checkpoint import write_together
 from ema_jax.cli._schedule_flags import add_schedule_flags, chosen_schedule
 from ema_jax.schedules import to_config
 
@@ -24,9 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ema_jax.checkpoint._export import write_together  # Orbax is slow to import.
-    from ema_jax.checkpoint._trees import flattened
-    from ema_jax.posthoc._rebuild import open_run, rebuild
+    from ema_jax.posthoc import open_run, rebuild  # Orbax is slow to import.
 
     output, snapshots = arguments.output, open_run(arguments.directory, arguments.step)
     if output.suffix != ".safetensors" or output.is_dir():

@@ -4,7 +4,7 @@ import argparse
 import json
 
 from ema_jax import schedules
-from ema_jax.schedules._wrappers import resolve
+from ema_jax.schedules import resolve
 
 
 def add_schedule_flags(parser: argparse.ArgumentParser) -> None:

@@ -16,9 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ema_jax.schedules._horizon import CHUNK, horizon, run_length, running_sum
-from ema_jax.schedules._schedule import Decay, Schedule
-from ema_jax.schedules._wrappers import resolve
+from ema_jax.schedules import CHUNK, Decay, Schedule, horizon, resolve, run_length, running_sum
 
 MAX_SNAPSHOTS = 2048
 MAX_SCHEDULES = 16

@@ -18,9 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
-from ema_jax._atomic import PathLike, replacing
-from ema_jax._paths import Path
-from ema_jax.checkpoint._orbax import read_leaves, tree_metadata
+from ema_jax._base import Path
+from ema_jax._storage import PathLike, Source, orbax_tree, replacing
 from ema_jax.schedules import Schedule, from_config, to_config
 
 MANIFEST = "posthoc.json"
@@ -35,7 +34,8 @@ def _wait_for_all() -> None:
         writer.wait_until_finished()
 
 
-# Orbax needs thread pools, which are shut by the time `atexit` runs: a last save would be lost.
+# The one private call. Orbax needs thread pools, which are shut by the time that plain `atexit`
+# runs, so the last snapshot would be lost.
 threading._register_atexit(_wait_for_all)  # pyright: ignore[reportAttributeAccessIssue]
 
 
@@ -109,12 +109,16 @@ def read_mark(folder: pathlib.Path, step: int) -> int | None:
     return (metadata.custom_metadata or {}).get("mark")
 
 
-def read_snapshot(folder: pathlib.Path, step: int, schedule: int) -> list[np.ndarray]:
-    """One schedule's leaves, in the manifest's order."""
+def read_snapshot(folder: pathlib.Path, manifest: Manifest, step: int, schedule: int) -> Source:
+    """One schedule's snapshot, with its leaves unread."""
     path = snapshot_path(folder, step)
-    tree = tree_metadata(path)
-    arrays = read_leaves(path, tree, tree[str(schedule)])
-    return [arrays[str(index)] for index in range(len(arrays))]
+    stored = orbax_tree(path).get(str(schedule), {})
+    leaves = [stored[key] for key in sorted(stored, key=int)]
+    if [(leaf.shape, leaf.dtype) for leaf in leaves] != list(manifest.leaves.values()):
+        raise ValueError(
+            f"{path} does not hold the leaves that {MANIFEST} lists. Move it out of the folder."
+        )
+    return Source(path, dict(zip(manifest.leaves, leaves, strict=True)), manifest.left_out)
 
 
 def abandon(folder: pathlib.Path, steps: list[int]) -> pathlib.Path:

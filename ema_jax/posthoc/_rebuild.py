@@ -1,25 +1,20 @@
 """Mixing snapshots from a folder into the weights of another average."""
 
 import pathlib
-import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
-from ema_jax._atomic import PathLike
-from ema_jax._blend import is_averaged, is_narrow, storage_dtype
-from ema_jax._paths import Path, PyTree, name_of
-from ema_jax.checkpoint._trees import nested, shaped_like
+from ema_jax._base import PyTree, is_narrow, storage_dtype
+from ema_jax._storage import Mix, PathLike, to_tree
 from ema_jax.posthoc import _fit, _folder
-from ema_jax.schedules._schedule import Decay, Schedule
-from ema_jax.schedules._wrappers import resolve
+from ema_jax.schedules import Decay, Schedule, resolve
 
 _NEGLIGIBLE = 1e-7
-_VARIANCE = re.compile(r"(^|[/_.])var(iance)?($|[/_.])")
 
 
 class Rebuilt(NamedTuple):
@@ -50,8 +45,7 @@ def rebuild(
     """
     run = open_run(directory, step)
     (fit,) = run.fits([resolve(target)])
-    (arrays,) = run.mix([fit])
-    return Rebuilt(run.tree(arrays, like), fit.error)
+    return Rebuilt(next(run.trees([fit], like)), fit.error)
 
 
 class Run(NamedTuple):
@@ -75,56 +69,22 @@ class Run(NamedTuple):
             warnings.warn(" ".join(problems), stacklevel=3)
         return fits
 
-    def mix(self, fits: list[_fit.Fit]) -> list[dict[Path, np.ndarray]]:
-        """Each fit's leaves, from one reading of the snapshots.
-
-        Differences from a last snapshot are summed, so frozen leaves stay exact, and so does the
-        sum of the coefficients when negligible ones are skipped.
-        """
-        shape = len(fits), len(self.steps), len(self.manifest.schedules)
-        coefficients = np.reshape([fit.coefficients for fit in fits], shape)
-        coefficients[abs(coefficients) < _NEGLIGIBLE] = 0
-        anchor = int(abs(coefficients[:, -1]).sum(0).argmax())
-        coefficients[:, -1, anchor] = 0
-        base = self._read(self.steps[-1], anchor)
-        totals = [{p: _wide(x) for p, x in base.items() if is_averaged(x.dtype)} for _ in fits]
-        lowest = {p: _wide(x) for p, x in totals[0].items() if _VARIANCE.search(name_of(p))}
-
-        needed = np.argwhere(coefficients.any(0))
-        for row, schedule in tqdm(needed, "Reading", unit="snapshot", disable=None, leave=False):
-            snapshot = self._read(self.steps[row], schedule)
-            for path in totals[0]:
-                leaf = _wide(snapshot.pop(path))
-                if path in lowest:
-                    lowest[path] = np.minimum(lowest[path], leaf)
-                moved = leaf != base[path]  # A constant infinity must not become NaN.
-                change = np.subtract(leaf, base[path], out=np.zeros_like(leaf), where=moved)
-                for total, coefficient in zip(totals, coefficients[:, row, schedule], strict=True):
-                    if coefficient:
-                        total[path] += coefficient * change
-
-        for total in totals:
-            # Negative coefficients can push a variance below zero: use the lowest one seen.
-            for path, low in lowest.items():
-                total[path] = np.where((total[path] < 0) & (low >= 0), low, total[path])
-            for path in total:
-                total[path] = total[path].astype(storage_dtype(base[path].dtype))
-        return [base | total for total in totals]
-
-    def tree(self, arrays: dict[Path, np.ndarray], like: PyTree) -> PyTree:
-        if like is None:
-            return nested({**dict.fromkeys(self.manifest.left_out), **arrays})
-        named = {name_of(path): array for path, array in arrays.items()}
-        return shaped_like(named, like, self.folder, set(map(name_of, self.manifest.left_out)))
-
-    def _read(self, step: int, schedule: int) -> dict[Path, np.ndarray]:
-        arrays = _folder.read_snapshot(self.folder, step, schedule)
-        if [(x.shape, x.dtype) for x in arrays] != list(self.manifest.leaves.values()):
-            raise ValueError(
-                f"{_folder.snapshot_path(self.folder, step)} does not hold the leaves that "
-                f"{_folder.MANIFEST} lists. Move it out of the folder."
-            )
-        return dict(zip(self.manifest.leaves, arrays, strict=True))
+    def trees(self, fits: list[_fit.Fit], like: PyTree) -> Iterator[PyTree]:
+        """Each fit's weights, from one reading of the snapshots."""
+        count = len(self.manifest.schedules)
+        rows = np.array([fit.coefficients for fit in fits])
+        rows[abs(rows) < _NEGLIGIBLE] = 0
+        # A snapshot of the last step takes up what was dropped, and gives the integer leaves.
+        anchor = rows.shape[1] - count + int(abs(rows[:, -count:]).sum(0).argmax())
+        rows[:, anchor] += 1 - rows.sum(1)
+        needed = [*(i for i in np.flatnonzero(rows.any(0)) if i != anchor), anchor]
+        places = [(self.steps[i // count], i % count) for i in needed]
+        sources = [_folder.read_snapshot(self.folder, self.manifest, *at) for at in places]
+        mix = Mix(sources, rows[:, needed], storage_dtype)
+        paths = tqdm(mix.last.leaves, "Reading", unit="leaf", disable=None, leave=False)
+        results = {path: mix.read(path) for path in paths}
+        for _ in fits:
+            yield to_tree({path: each.pop(0) for path, each in results.items()}, mix.last, like)
 
 
 def open_run(directory: PathLike, step: int | None) -> Run:
@@ -136,7 +96,3 @@ def open_run(directory: PathLike, step: int | None) -> Run:
         nearest = sorted(sorted(steps, key=lambda each: abs(each - step))[:4])
         raise ValueError(f"{folder} has no snapshot at step {step}. The nearest are {nearest}.")
     return Run(folder, manifest, [each for each in steps if step is None or each <= step])
-
-
-def _wide(leaf: np.ndarray) -> np.ndarray:
-    return leaf.astype(np.complex128 if np.iscomplexobj(leaf) else np.float64)

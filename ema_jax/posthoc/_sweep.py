@@ -7,15 +7,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from ema_jax._arguments import choice, positive
-from ema_jax._atomic import PathLike
-from ema_jax._extras import require
-from ema_jax._paths import PyTree
+from ema_jax._base import PyTree, choice, positive, require
+from ema_jax._storage import PathLike
 from ema_jax.posthoc._fit import REACH
 from ema_jax.posthoc._rebuild import open_run
-from ema_jax.schedules import horizon
-from ema_jax.schedules._schedule import Decay
-from ema_jax.schedules._wrappers import resolve
+from ema_jax.schedules import Decay, horizon, resolve
 
 
 class Sweep(NamedTuple):
@@ -82,9 +78,7 @@ def sweep(
     fits, scores = run.fits(map(resolve, targets)), []
     with tqdm(None, "Evaluating", len(targets), unit="target") as bar:
         for start in range(0, len(fits), together):
-            group = run.mix(fits[start : start + together])
-            while group:
-                score = evaluate(run.tree(group.pop(0), like))
+            for score in map(evaluate, run.trees(fits[start : start + together], like)):
                 if np.ndim(score) or not hasattr(score, "__float__"):
                     raise TypeError(f"`evaluate` must return one number, but returned {score!r}.")
                 scores.append(float(score))

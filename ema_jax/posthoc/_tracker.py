@@ -15,19 +15,23 @@ import orbax.checkpoint as ocp
 from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 
-from ema_jax._atomic import PathLike
-from ema_jax._blend import is_averaged, requested_dtype
-from ema_jax._lookup import read_state
-from ema_jax._paths import Path, PyTree, by_path, is_hole
-from ema_jax._placement import to_device, to_numpy
-from ema_jax._search import fields
-from ema_jax._transform import ema
+from ema_jax._base import (
+    Path,
+    PyTree,
+    by_path,
+    is_averaged,
+    is_hole,
+    requested_dtype,
+    to_device,
+    to_numpy,
+)
+from ema_jax._optax import ema, read_state
+from ema_jax._state import TrailState, is_trail, typed
+from ema_jax._storage import PathLike
 from ema_jax.posthoc import _folder
 from ema_jax.posthoc._fit import MAX_SCHEDULES, MAX_SNAPSHOTS
 from ema_jax.posthoc._trail import LENGTH, trail
-from ema_jax.schedules import power, to_config
-from ema_jax.schedules._horizon import run_length
-from ema_jax.schedules._schedule import Decay
+from ema_jax.schedules import Decay, power, run_length, to_config
 
 _logger = logging.getLogger("ema_jax")
 _DEFAULT_SCHEDULES = (power(0.05), power(0.10))
@@ -131,27 +135,25 @@ class Tracker:
             )
         return saved
 
-    def _position(self, opt_state: PyTree, counts: list[Any]) -> tuple[int, np.ndarray]:
+    def _position(self, opt_state: PyTree, counts: list[Any]) -> tuple[int, Any]:
         """The step and the trail, if the averages are what the schedules say."""
-
-        def is_trail(node: Any) -> bool:
-            return "ema_trail" in fields(node)
 
         if jnp.ndim(counts[0]):
             raise ValueError("This state is replicated. Pass flax.jax_utils.unreplicate(state).")
         trails = filter(is_trail, jax.tree.leaves(opt_state, is_leaf=is_trail))
-        state = {k: to_numpy(*jax.tree.leaves(x)) for k, x in fields(next(trails, {})).items()}
-        if state.get("ema_trail_schedules") != self._identity:
+        arrays = jax.tree.leaves(typed(TrailState, next(trails, {})))
+        state = TrailState(*map(to_numpy, arrays)) if arrays else None  # pyright: ignore
+        if state is None or state.ema_trail_schedules != self._identity:
             raise ValueError(
                 "This state was tracked with other schedules. Use those, or begin anew with "
                 "`tx.init` and a new folder."
             )
-        if any(to_numpy(count) != state["ema_trail_step"] for count in counts):
+        if any(to_numpy(count) != state.ema_trail_step for count in counts):
             raise ValueError(
                 "A tracked average was restarted, so it no longer follows its schedule. "
                 "Begin anew with `tx.init` and a new folder."
             )
-        return run_length("step", int(state["ema_trail_step"])), state["ema_trail"]
+        return run_length("step", int(state.ema_trail_step)), state.ema_trail
 
     def _as_saved(self, average: PyTree) -> dict[Path, Any]:
         def convert(leaf: Any) -> Any:

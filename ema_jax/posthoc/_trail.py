@@ -4,7 +4,7 @@ A snapshot records the checksum of its step. A later state descends from that sn
 its trail holds the same, so a rollback shows even when no snapshot was saved at the fork.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +12,12 @@ import numpy as np
 import optax
 from jax import lax
 
-from ema_jax._blend import scramble
-from ema_jax._paths import PyTree
-from ema_jax._placement import scalar_beside
+from ema_jax._base import PyTree, scalar_beside
+from ema_jax._core import scramble
+from ema_jax._state import TrailState
 
 LENGTH = 1 << 15
 _SAMPLED_LEAVES = 16
-
-
-class TrailState(NamedTuple):
-    """Its fields are a stored format."""
-
-    ema_trail: jax.Array  # uint32[LENGTH]: step t's checksum is at t % LENGTH.
-    ema_trail_step: jax.Array
-    ema_trail_schedules: jax.Array  # A checksum of the schedules that the run began with.
 
 
 def trail(schedules: int) -> optax.GradientTransformation:

@@ -1,19 +1,12 @@
 """Decay schedules. `t` is the number of steps finished before the update: 0 on the first."""
 
 from ema_jax.schedules._config import from_config, to_config
-from ema_jax.schedules._decays import (
-    constant,
-    cosine,
-    debiased,
-    dynamic,
-    half_life,
-    inverse_power,
-    power,
-    uniform,
-)
-from ema_jax.schedules._horizon import Horizon, horizon, step_weights
-from ema_jax.schedules._schedule import Schedule
-from ema_jax.schedules._wrappers import every, start_at
+from ema_jax.schedules._decays import constant, cosine, debiased, dynamic, dynamic_from_rate
+from ema_jax.schedules._decays import flat_from_rate, half_life, inverse_power, power, uniform
+from ema_jax.schedules._horizon import CHUNK, Horizon, horizon, run_length, running_sum
+from ema_jax.schedules._horizon import step_weights
+from ema_jax.schedules._schedule import Decay, Schedule
+from ema_jax.schedules._wrappers import at_least, every, only_on, resolve, shifted, start_at
 
 __all__ = [
     "Horizon",

@@ -8,7 +8,7 @@ from typing import Any
 
 from jax.typing import ArrayLike
 
-from ema_jax._arguments import fraction, integer, positive
+from ema_jax._base import fraction, integer, positive
 from ema_jax.schedules._schedule import Schedule, define
 
 

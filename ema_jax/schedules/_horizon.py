@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ema_jax._arguments import integer
+from ema_jax._base import integer
 from ema_jax.schedules._schedule import Decay, Schedule, float64_rates
 from ema_jax.schedules._wrappers import resolve
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ema_jax._arguments import MAX_STEP, fraction, integer
+from ema_jax._base import MAX_STEP, fraction, integer
 from ema_jax.schedules._decays import constant, dynamic
 from ema_jax.schedules._schedule import Decay, Schedule, ScheduleLike, as_schedule, define
 

@@ -1,0 +1,94 @@
+"""Checks on arguments. Each returns the value in the form that the package works with."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+
+from ema_jax._base._paths import Path, name_of
+
+MAX_STEP = 2**31 - 1
+ARRAY_TYPES = jax.Array, np.ndarray, np.generic, int, float, complex
+
+
+def fraction(name: str, value: Any) -> Any:
+    """A number in [0, 1]: a Python float, so that `1 - value` loses no digits, or a tracer."""
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        if value.shape:
+            raise ValueError(
+                f"`{name}` must be a scalar, but has shape {value.shape}. "
+                "To try several values at once, use jax.vmap."
+            )
+        if jnp.issubdtype(value.dtype, jnp.floating) and value.dtype.itemsize < 4:
+            raise ValueError(
+                f"`{name}` is {value.dtype}, too coarse to tell 0.999 from its neighbours. Use "
+                "float32: for optax.inject_hyperparams, pass hyperparam_dtype=jnp.float32."
+            )
+        if isinstance(value, Tracer):
+            # Under jit the value is unknown, so it cannot be refused. One outside [0, 1] becomes
+            # NaN, which shows. Used as it is, it would give wrong weights that look plausible.
+            value = jnp.asarray(value, float)
+            return jnp.where((value >= 0) & (value <= 1), value, jnp.nan)
+    elif isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"`{name}` must be a number in [0, 1], but is {value!r}.")
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"`{name}` must be in [0, 1], but is {value}.")
+    return float(value)
+
+
+def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
+    """A finite Python float above zero."""
+    if isinstance(value, Tracer | str | bool) or not hasattr(value, "__float__"):
+        raise TypeError(f"`{name}` must be a Python number, but is {value!r}.")
+    if not (0 < float(value) < math.inf or (or_zero and value == 0)):
+        raise ValueError(f"`{name}` must be finite and above 0, but is {value}.")
+    return float(value)
+
+
+def integer(name: str, value: Any, minimum: int) -> int:
+    """A Python int that is at least `minimum` and fits int32."""
+    if isinstance(value, jax.Array):
+        raise TypeError(
+            f"`{name}` must be a Python int, but is a JAX array. With optax.inject_hyperparams, "
+            "pass static_args=('every', 'start_step'). It also turns a schedule into a number, "
+            "so give a schedule with dynamic=False."
+        )
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"`{name}` must be an int, but is {value!r}.")
+    if not minimum <= value <= MAX_STEP:
+        raise ValueError(f"`{name}` must be at least {minimum} and below 2**31, but is {value}.")
+    return int(value)
+
+
+def step_count(step: Any) -> Any:
+    """Counts of finished steps, as int32. Like optax's counters, they stop at int32's maximum."""
+    if not isinstance(step, jax.Array):
+        step = np.asarray(step)
+    if not jnp.issubdtype(step.dtype, jnp.integer):
+        raise TypeError(f"`step` must be an integer count of finished steps, but is {step.dtype}.")
+    if isinstance(step, np.ndarray) and (step < 0).any():
+        raise ValueError(f"`step` counts finished steps from 0, but is {step.min()}.")
+    if np.iinfo(step.dtype).max > MAX_STEP:
+        step = step.clip(max=MAX_STEP)
+    return step if step.dtype == np.int32 else step.astype(np.int32)
+
+
+def choice(name: str, value: str, *options: str) -> str:
+    """One of a few words."""
+    if value not in options:
+        raise ValueError(f"`{name}` must be {' or '.join(map(repr, options))}, but is {value!r}.")
+    return value
+
+
+def array_leaf(path: Path, leaf: Any) -> Any:
+    """A tree's leaf, if it is an array or a number."""
+    if not isinstance(leaf, ARRAY_TYPES):
+        raise TypeError(
+            f"The leaf {name_of(path)!r} is a {type(leaf).__name__}, not an array. "
+            "Leave it out: for Equinox, pass eqx.filter(model, eqx.is_array)."
+        )
+    return leaf

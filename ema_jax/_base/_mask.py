@@ -1,0 +1,82 @@
+"""Choosing which leaves to average."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Callable, Iterable
+
+import jax
+import optax
+
+from ema_jax._base._paths import Path, PyTree, by_path, is_hole, map_leaves, name_of, some_names
+
+
+@dataclasses.dataclass(frozen=True)
+class _Selection:
+    patterns: tuple[str, ...]
+    exclude: tuple[str, ...]
+
+    def __call__(self, tree: PyTree) -> PyTree:
+        paths = by_path(tree, holes=True)
+
+        def matches(patterns: tuple[str, ...]) -> set[Path]:
+            found: set[Path] = set()
+            for pattern in patterns:
+                hits = {path for path in paths if _matches(name_of(path), pattern)}
+                if paths and not hits:
+                    raise ValueError(
+                        f"The pattern {pattern!r} matches no leaf. "
+                        f"Patterns match from the start of paths such as {some_names(paths)}."
+                    )
+                found |= hits
+            return found
+
+        chosen = matches(self.patterns) - matches(self.exclude)
+        return map_leaves(lambda path, leaf: leaf if is_hole(leaf) else path in chosen, tree)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, pattern + "/*")
+
+
+def select(*patterns: str, exclude: str | Iterable[str] = ()) -> Callable[[PyTree], PyTree]:
+    """A `mask` from globs over paths joined with `/`.
+
+    `*` also crosses `/`, and a pattern that names a subtree takes all of it. With no patterns,
+    all that is not excluded is taken. A pattern that matches nothing is an error.
+
+    >>> select("encoder/*", exclude="*/bias")({"encoder": {"kernel": 0, "bias": 0}, "head": 0})
+    {'encoder': {'bias': False, 'kernel': True}, 'head': False}
+    """
+    exclude = (exclude,) if isinstance(exclude, str) else tuple(exclude)
+    for pattern in (*patterns, *exclude):
+        if not isinstance(pattern, str):
+            raise TypeError(f"A pattern must be a string, not {pattern!r}: use select('a', 'b').")
+    return _Selection(patterns or ("*",), exclude)
+
+
+def apply_mask(mask: PyTree, params: PyTree) -> PyTree:
+    """`params`, with `optax.MaskedNode()` for each leaf that `mask` leaves out."""
+    if mask is None or not jax.tree.leaves(params):
+        return params
+    # An Equinox module of bools is callable too, but is a tree of flags.
+    if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
+        mask = mask(params)
+    flags = by_path(mask)
+    unused = set(flags)
+
+    def keep(path: Path, leaf: object) -> object:
+        prefix = next((path[:n] for n in range(len(path) + 1) if path[:n] in flags), None)
+        unused.discard(prefix)
+        if is_hole(leaf):
+            return leaf
+        if prefix is None or isinstance(flags[prefix], str):
+            raise ValueError(
+                f"`mask` has no bool for the leaf {name_of(path)!r}. Give a tree of bools shaped "
+                "like the weights (or a prefix of them), or globs through ema_jax.select(...)."
+            )
+        return leaf if flags[prefix] else optax.MaskedNode()
+
+    masked = map_leaves(keep, params)
+    if unused:
+        raise ValueError(f"`mask` has {some_names(unused)}, but the weights do not. Remove it.")
+    return masked

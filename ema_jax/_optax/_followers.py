@@ -1,0 +1,24 @@
+"""Averages of a model's other variables, such as BatchNorm's, which follow the weights' rate."""
+
+import jax
+import jax.numpy as jnp
+
+from ema_jax._base import PyTree
+from ema_jax._core import step_tree
+from ema_jax._state import ParamsEmaState
+
+
+@jax.jit
+def follow(average: PyTree, live: PyTree, step_before: jax.Array, after: ParamsEmaState) -> PyTree:
+    """Advances `average` as the weights' average just advanced."""
+    # MultiSteps and apply_if_finite hold the whole state still, its last rate too.
+    held = (after.ema_step == step_before) & (step_before < jnp.iinfo(jnp.int32).max)
+    return step_tree(
+        average,
+        None,
+        live,
+        jnp.where(held, 0, after.ema_rate),
+        step_before,
+        may_skip=True,
+        skip_nonfinite=after.ema_skipped is not None,
+    )[0]

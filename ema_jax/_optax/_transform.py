@@ -1,0 +1,216 @@
+"""The average as an optax transform."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import DTypeLike
+
+from ema_jax._base import (
+    Path,
+    PyTree,
+    ShardOver,
+    by_path,
+    integer,
+    is_averaged,
+    is_hole,
+    is_narrow,
+    map_leaves,
+    pair_up,
+    placed_like,
+    requested_dtype,
+    scalar_beside,
+    to_host,
+    zeroed,
+)
+from ema_jax._core import ema_init, step_tree
+from ema_jax._state import ParamsEmaState, SwitchEmaState
+from ema_jax.schedules import Decay, Schedule, resolve
+
+
+class Averaging(optax.GradientTransformationExtraArgs):
+    """An optax transform that also shows its `schedule`."""
+
+    schedule: Schedule
+
+
+def averaging(init: Any, update: Any, schedule: Schedule) -> Averaging:
+    transform = Averaging(init, update)
+    transform.schedule = schedule
+    return transform
+
+
+def ema(
+    decay: Decay = 0.999,
+    *,
+    dynamic: bool = True,
+    start_step: int = 0,
+    every: int = 1,
+    mask: PyTree = None,
+    dtype: DTypeLike | None = None,
+    compensated: bool = False,
+    skip_nonfinite: bool = False,
+    sharding: ShardOver | None = None,
+    offload: bool = False,
+) -> Averaging:
+    """Keeps an average of the weights. Goes last in the chain, and leaves updates untouched.
+
+    Args:
+        decay: A number, a schedule, or any `step -> decay` function.
+        dynamic: Whether a number warms up, as `min(decay, (1 + t) / (10 + t))`, or is used flat.
+            A schedule is used as it is.
+        start_step: Copy the weights before this step, then begin the schedule.
+        every: Update on each `every`-th step only, keeping the horizon.
+        mask: Which leaves to average: `select(...)`, or what `optax.masked` takes.
+        dtype: What to store the average in. The default is float32 or wider. A 16-bit average
+            is rounded stochastically.
+        compensated: Keep what rounding loses in a second tree. For decays of 0.99999 and above.
+        skip_nonfinite: Skip and count an update in which any averaged weight is NaN or infinite.
+        sharding: `shard_over(mesh, axis)`, to split the average of replicated weights.
+        offload: Keep the average in pinned host memory.
+
+    Returns:
+        An `optax.GradientTransformationExtraArgs`, whose `schedule` is the schedule in use.
+
+    >>> import ema_jax
+    >>> tx = optax.chain(optax.sgd(1.0), ema(0.5, dynamic=False))
+    >>> params = jnp.zeros(1)
+    >>> updates, opt_state = tx.update(-jnp.ones(1), tx.init(params), params)
+    >>> ema_jax.ema_params(opt_state)
+    Array([0.5], dtype=float32)
+    """
+    schedule, dtype = resolve(decay, dynamic, start_step, every), requested_dtype(dtype)
+    if compensated and dtype is not None and is_narrow(dtype):
+        raise ValueError(
+            f"A compensated {dtype} average takes the memory of a float32 one and is less "
+            "accurate. Drop `dtype` or `compensated`."
+        )
+    if not isinstance(sharding, ShardOver | None):
+        raise TypeError(f"`sharding` must come from shard_over(mesh, axis), but is {sharding!r}.")
+
+    def stored(tree: PyTree) -> PyTree:
+        if not offload:
+            return tree
+        # A scalar is not worth a transfer.
+        return jax.tree.map(lambda x: to_host(x) if is_averaged(x.dtype) and x.ndim else x, tree)
+
+    def init(params: PyTree) -> ParamsEmaState:
+        average = ema_init(params, dtype=dtype, mask=mask)
+        if sharding is not None:
+            split = sharding.split
+            average = map_leaves(lambda path, x: x if is_hole(x) else split(path, x), average)
+        beside = average, params
+        return ParamsEmaState(
+            ema_step=scalar_beside(beside, 0, jnp.int32),
+            ema_rate=scalar_beside(beside, 0, jnp.float32),
+            ema_params=stored(average),
+            ema_residual=stored(jax.tree.map(zeroed, average)) if compensated else None,
+            ema_skipped=scalar_beside(beside, 0, jnp.int32) if skip_nonfinite else None,
+        )
+
+    @jax.jit
+    def step(state: ParamsEmaState, weights: PyTree) -> ParamsEmaState:
+        due = schedule.rate(state.ema_step)
+        average, residual, rate = step_tree(
+            stored(state.ema_params),
+            stored(state.ema_residual),
+            weights,
+            due,
+            state.ema_step,
+            may_skip=schedule._skips,
+            skip_nonfinite=skip_nonfinite,
+            sharding=sharding,
+        )
+        skipped = state.ema_skipped
+        if skipped is not None:
+            skipped += (rate < due).astype(jnp.int32)
+        count = jnp.asarray(optax.safe_increment(state.ema_step))
+        return ParamsEmaState(count, rate.astype(jnp.float32), average, residual, skipped)
+
+    def update(
+        updates: PyTree, state: ParamsEmaState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, ParamsEmaState]:
+        _check_state(state, compensated, skip_nonfinite)
+        return updates, step(state, _weights_after(updates, state, params))
+
+    return averaging(init, update, schedule)
+
+
+def _check_state(state: ParamsEmaState, compensated: bool, skip_nonfinite: bool) -> None:
+    if not isinstance(state, ParamsEmaState):
+        raise TypeError(
+            f"Expected an initialised ParamsEmaState, but got a {type(state).__name__}. "
+            "Make the state with `opt_state = tx.init(params)`, and restore checkpoints into it."
+        )
+    made_with = state.ema_residual is not None, state.ema_skipped is not None
+    if made_with != (compensated, skip_nonfinite):
+        raise ValueError(
+            "This state was made with compensated={}, skip_nonfinite={}. Use the same options, or "
+            "make a new state and carry the average over with set_ema.".format(*made_with)
+        )
+
+
+def _weights_after(updates: PyTree, state: ParamsEmaState, params: PyTree) -> PyTree:
+    """The averaged weights after the step, in the average's structure."""
+    if params is None:
+        raise ValueError(
+            "ema() averages the weights after the updates: call `tx.update(grads, opt_state, "
+            "params)`. To average weights that you already have, use ema_update."
+        )
+    steps = by_path(updates)
+
+    def after(path: Path, leaf: Any) -> Any:
+        change = steps.get(path)
+        # Equinox has no update for a frozen leaf, and an integer leaf's gradient is float0.
+        if change is None or not jnp.issubdtype(jax.dtypes.result_type(change), jnp.number):
+            return leaf
+        # The very expression that the caller runs next, so XLA computes it once.
+        return optax.apply_updates(leaf, change)
+
+    pairs = pair_up(state.ema_params, params)
+    return jax.tree.structure(state.ema_params).unflatten(
+        after(path, leaf) for path, (_, leaf) in pairs.items()
+    )
+
+
+def switch_ema(period: int, decay: Decay = 0.999, **options: Any) -> Averaging:
+    """`ema`, but every `period` steps the weights become the average. This changes training.
+
+    The switch is made through the updates, so the weights land within one rounding of the average.
+
+    Args:
+        period: The steps between switches. A switch follows that step's update of the average.
+        decay: As for `ema`.
+        **options: The other arguments of `ema`.
+    """
+    period = integer("period", period, 1)
+    inner: Any = ema(decay, **options)
+    schedule = inner.schedule
+    # An average beside its weights is best read on every step, in the optimizer's own kernel: a
+    # branch would need the updates written out. One that must be fetched is worth the branch.
+    fetched = options.get("offload") or options.get("sharding")
+    if not fetched:
+        options = options | {"start_step": 0, "every": 1}
+        inner = ema(dataclasses.replace(schedule, _skips=False), **options)
+
+    def update(
+        updates: PyTree, state: SwitchEmaState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, SwitchEmaState]:
+        new = inner.update(updates, getattr(state, "ema_switch", state), params)[1]
+        pairs, due = pair_up(new.ema_params, params), new.ema_step % period == 0
+
+        def to_average(path: Path, change: Any) -> Any:
+            if is_hole(change) or path not in pairs or not is_averaged(change.dtype):
+                return change
+            average, leaf = pairs[path]
+            return jnp.where(due, placed_like(placed_like(average, leaf) - leaf, change), change)
+
+        def switched() -> PyTree:
+            return map_leaves(to_average, updates)
+
+        updates = jax.lax.cond(due, switched, lambda: updates) if fetched else switched()
+        return updates, SwitchEmaState(new)
+
+    return averaging(lambda params: SwitchEmaState(inner.init(params)), update, schedule)

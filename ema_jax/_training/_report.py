@@ -1,0 +1,105 @@
+"""Seeing what an average does: scalars for a logger, and a table for a person."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ema_jax._base import (
+    Path,
+    PyTree,
+    by_path,
+    is_averaged,
+    name_of,
+    pair_up,
+    sharded_like,
+    storage_dtype,
+    table,
+    to_device,
+)
+from ema_jax._optax import find, read_state
+
+
+def metrics(
+    opt_state: PyTree, params: PyTree, *, name: str | None = None, check_order: bool = True
+) -> dict[str, jax.Array]:
+    """Scalars for a logger. Jittable; it reads all of the average and the weights.
+
+    Returns:
+        `ema/step`; `ema/decay`, the decay last used (1 on a skipped step); `ema/distance`, the
+        L2 norm of the average minus the weights, over the averaged leaves;
+        `ema/relative_distance`, that over the weights' norm; and with `skip_nonfinite`,
+        `ema/skipped`.
+    """
+    state = read_state(opt_state, name, check_order)
+    if jnp.ndim(state.ema_step):
+        raise ValueError("This state is replicated. Call metrics inside pmap, or unreplicate it.")
+    pairs = [p for p in pair_up(state.ema_params, params).values() if is_averaged(p[0].dtype)]
+    distance, relative = _distances(pairs)
+    scalars = {
+        "ema/step": jnp.array(state.ema_step),  # A copy outlives the state's donation.
+        "ema/decay": 1 - state.ema_rate,
+        "ema/distance": distance,
+        "ema/relative_distance": relative,
+    }
+    if state.ema_skipped is not None:
+        scalars["ema/skipped"] = jnp.array(state.ema_skipped)
+    return scalars
+
+
+@jax.jit
+def _distances(pairs: list[tuple[jax.Array, jax.Array]]) -> tuple[jax.Array, jax.Array]:
+    apart = size = jnp.float32(0)
+    for average, live in pairs:
+        wide = storage_dtype(average.dtype)
+        average = to_device(average).astype(wide)
+        live = sharded_like(live.astype(wide), average)
+        constant = jnp.isinf(live) & (average == live)  # Such as an attention mask.
+        apart += (abs(jnp.where(constant, 0, average - live)) ** 2).sum().astype(jnp.float32)
+        size += (abs(jnp.where(constant, 0, live)) ** 2).sum().astype(jnp.float32)
+    return jnp.sqrt(apart), jnp.where(apart == 0, 0, jnp.sqrt(apart / size))
+
+
+def summary(
+    opt_state: PyTree, params: PyTree, *, name: str | None = None, check_order: bool = True
+) -> str:
+    """A table of which leaves are averaged, copied or left out, with dtypes and bytes.
+
+    It reads no values, so it also takes the result of `jax.eval_shape`.
+
+    >>> import ema_jax
+    >>> params = {"w": jnp.ones((30, 20), jnp.bfloat16), "n": jnp.int32(0), "head": jnp.ones(5)}
+    >>> print(summary(ema_jax.ema(mask=ema_jax.select(exclude="head")).init(params), params))
+    leaf  treatment  shape     dtype    bytes
+    head  left out   (5,)      -            0
+    n     copied     ()        int32        4
+    w     averaged   (30, 20)  float32  2,400
+    1 averaged, 1 copied, 1 left out: 2,404 bytes
+    """
+    average = read_state(opt_state, name, check_order).ema_params
+    pair_up(average, params)
+    residual = jax.tree.leaves([p.state.ema_residual for p in find(opt_state, name, check_order)])
+    return leaf_table(by_path(average), by_path(params), sum(map(size_in_bytes, residual)))
+
+
+def size_in_bytes(leaf: Any) -> int:
+    return math.prod(leaf.shape) * leaf.dtype.itemsize
+
+
+def leaf_table(average: dict[Path, Any], params: dict[Path, Any], residual_bytes: int = 0) -> str:
+    """`summary`, for anything with a shape and a dtype."""
+    rows: list[tuple[str, str, Any, Any, int]] = []
+    for path, leaf in (params | average).items():
+        shape = tuple(getattr(leaf, "shape", ()))
+        if path in average:
+            treatment = "averaged" if is_averaged(leaf.dtype) else "copied"
+            rows.append((name_of(path), treatment, shape, leaf.dtype, size_in_bytes(leaf)))
+        else:
+            rows.append((name_of(path), "left out", shape, "-", 0))
+    treatments = [row[1] for row in rows]
+    counts = ", ".join(f"{treatments.count(t)} {t}" for t in ("averaged", "copied", "left out"))
+    total = f"{counts}: {sum(row[4] for row in rows):,} bytes"
+    if residual_bytes:
+        total += f", and {residual_bytes:,} for the residual"
+    return f"{table(('leaf', 'treatment', 'shape', 'dtype', 'bytes'), rows)}\n{total}"

@@ -1,0 +1,310 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import tracemalloc
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import jax_utils
+
+import ema_jax
+from ema_jax import checkpoint
+from ema_jax.cli import main
+from ema_jax.posthoc import Tracker, _folder, rebuild, sweep
+from ema_jax.schedules import constant, half_life, power, start_at, step_weights, uniform
+from tests.reference import stepper
+
+STEPS = 160
+WALK = np.random.default_rng(0).normal(size=(STEPS, 500)).astype(np.float32)
+PATH = np.vstack([np.zeros(500), WALK.cumsum(0, np.float64)])
+
+
+def first_params():
+    return {"w": jnp.zeros(500), "frozen": {"m": jnp.array([0.1, -jnp.inf])}, "out": jnp.ones(2)}
+
+
+def advance(tracker, carry, walk, saves):
+    """Walks with a donating step, and saves at the given steps."""
+    step = jax.jit(stepper(tracker.transform), donate_argnums=(0, 1))
+    params, state = jax.tree.map(jnp.copy, carry)
+    for change in walk:
+        updates = {**jax.tree.map(jnp.zeros_like, params), "w": change}
+        params, state = step(params, state, updates)
+        if int(state["posthoc_0"].ema_step) in saves:
+            tracker.save(state)
+    return params, state
+
+
+def start(tracker):
+    return first_params(), tracker.transform.init(first_params())
+
+
+def record(folder, *schedules, **options):
+    tracker = Tracker(folder, *schedules, mask=ema_jax.select(exclude="out"), **options)
+    tracker.save(start(tracker)[1])
+    return advance(tracker, start(tracker), WALK, range(0, STEPS + 1, 20))
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    return folder, *record(folder)
+
+
+def miss(rebuilt, target, step=STEPS):
+    true = step_weights(target, step) @ PATH[: step + 1]
+    return np.linalg.norm(rebuilt["w"] - true) / np.linalg.norm(true - PATH[step])
+
+
+@pytest.mark.parametrize(
+    ("target", "step"),
+    [
+        (power(0.15), 160),
+        (constant(0.995), 160),
+        (start_at(120, uniform()), 160),
+        (half_life(10), 100),
+        (0.97, 140),
+    ],
+)
+def test_a_rebuilt_average_is_as_close_as_it_says(run, target, step):
+    params, error = rebuild(run[0], target, step)
+    assert miss(params, target, step) == pytest.approx(error, rel=0.15)
+    assert error < 0.03
+    np.testing.assert_array_equal(params["frozen"]["m"], first_params()["frozen"]["m"])
+    assert params["out"] is None
+
+
+def test_a_tracked_average_comes_back_bit_for_bit_as_a_drop_in(run):
+    folder, params, state = run
+    for like in (params, optax.tree.cast(params, jnp.bfloat16)):
+        expected = ema_jax.ema_params(state, like, name="posthoc_1")
+        chex.assert_trees_all_equal(
+            rebuild(folder, power(0.1), like=like).params, expected, strict=True
+        )
+
+
+@pytest.mark.parametrize(
+    ("schedules", "options", "limit"),
+    [
+        ([constant(0)], {}, 0.1),
+        ([power(0.05), power(0.1)], dict(every=4), 0.03),
+        ([power(0.05), power(0.1)], dict(offload=True), 0.01),
+        ([power(0.05), power(0.1)], dict(snapshot_dtype=jnp.bfloat16), 0.02),
+    ],
+)
+def test_other_snapshots(tmp_path, schedules, options, limit):
+    record(tmp_path, schedules, **options)
+    params, _ = rebuild(tmp_path, power(0.25))
+    assert params["w"].dtype == np.float32
+    assert miss(params, power(0.25)) < limit
+
+
+def test_snapshots_have_their_dtype_and_a_fit_that_does_not_amplify_its_rounding(tmp_path):
+    close = [power(0.1), power(0.1001)]  # Their difference is mostly rounding.
+    _, state = record(tmp_path, close, snapshot_dtype=jnp.bfloat16)
+    tracked = np.asarray(ema_jax.ema_params(state, name="posthoc_0")["w"])
+    saved = rebuild(tmp_path, close[0]).params["w"]
+    np.testing.assert_array_equal(saved, tracked.astype(jnp.bfloat16).astype(np.float32))
+    assert miss(rebuild(tmp_path, power(0.2)).params, power(0.2)) < 0.05
+
+
+def test_the_lowest_score_is_best_by_default(run):
+    targets = [power(0.2), power(0.15), power(0.1)]
+    assert sweep(run[0], targets, lambda p: miss(p, power(0.15))).best == power(0.15)
+
+
+@pytest.mark.parametrize(("forks", "expected"), [(False, [10, 32_778, 40_000]), (True, [40_000])])
+def test_a_run_longer_than_the_trail(tmp_path, forks, expected):
+    """The trail holds 32,768 steps, so step 32,778 takes the place of step 10."""
+    tracker, w = Tracker(tmp_path, [uniform()]), jnp.ones(1)
+
+    @jax.jit
+    def walk(state, steps, change):
+        return jax.lax.fori_loop(
+            0, steps, lambda _, s: tracker.transform.update(change, s, w)[1], state
+        )
+
+    first = walk(tracker.transform.init(w), 10, w)
+    tracker.save(first)
+    tracker.save(walk(first, 32_768, w))
+    assert _folder.saved_steps(_folder.located(tmp_path)) == [10, 32_778]
+    tracker.save(walk(first, 39_990, -w if forks else w))
+    assert _folder.saved_steps(_folder.located(tmp_path)) == expected
+
+
+def test_variances_stay_positive_and_other_leaves_are_copied(tmp_path):
+    def tree(value, n):
+        spike = jnp.array([value], jnp.float32)
+        return {"bn": {"mean": spike, "var": spike}, "n": jnp.int32(n), "key": jax.random.key(n)}
+
+    tracker = Tracker(tmp_path)
+    state = tracker.transform.init(tree(0.01, 0))
+    for n in range(1, 41):
+        params = tree(100 if n == 21 else 0.01, n)
+        state = tracker.transform.update(jax.tree.map(lambda _: None, params), state, params)[1]
+        if n % 10 == 0:
+            tracker.save(state)
+    rebuilt = rebuild(tmp_path, start_at(27, uniform()), like=params).params
+    assert rebuilt["bn"]["mean"] < 0 < rebuilt["bn"]["var"]
+    assert (rebuilt["n"], rebuilt["key"]) == (40, jax.random.key(40))
+
+
+@pytest.mark.parametrize(("max_bytes", "passes"), [(4e9, 1), (2 * 8 * 502, 2)])
+def test_sweep(run, monkeypatch, max_bytes, passes):
+    reads, read = [], _folder.read_snapshot
+    monkeypatch.setattr(_folder, "read_snapshot", lambda *at: reads.append(at) or read(*at))
+    targets = [power(0.2), 0.95, power(0.15), constant(0.5)]
+    with pytest.warns(UserWarning, match="decay=0.5.* shorter"):
+        result = sweep(
+            run[0], targets, lambda p: -miss(p, power(0.15)), mode="max", max_bytes=max_bytes
+        )
+    assert max(map(reads.count, reads)) == passes
+    assert (result.best, result.step) == (power(0.15), STEPS)
+    alone = rebuild(run[0], power(0.2))
+    assert result.scores[0] == pytest.approx(-miss(alone.params, power(0.15)), rel=1e-5)
+    assert result.errors[0] == alone.error
+    assert sorted(result.plot().lines[0].get_ydata()) == sorted(result.scores)
+
+
+def test_memory_does_not_grow_with_the_snapshots_and_negligible_ones_stay_unread(tmp_path):
+    tracker, w = Tracker(tmp_path, [constant(0)]), jnp.ones(1_000_000)
+    state = tracker.transform.init(w)
+    for _ in range(12):
+        state = tracker.transform.update(w, state, w)[1]
+        tracker.save(state)
+
+    def peak(step):
+        tracemalloc.start()
+        rebuild(tmp_path, uniform(), step)
+        result = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return result
+
+    assert peak(12) < peak(4) + w.nbytes / 2
+    (tmp_path / "step_1" / "_METADATA").write_text("unreadable")
+    assert rebuild(tmp_path, start_at(6, uniform())).params[0] == 2
+    with pytest.raises(ValueError, match="Orbax cannot read .*step_1"):
+        rebuild(tmp_path, uniform())
+
+
+@pytest.mark.parametrize(
+    ("fork", "saves", "expected"),
+    [
+        (60, [60, 80], [20, 40, 60, 80]),  # A plain resume.
+        (30, [40], [20, 40]),
+        (30, [50], [20, 50]),  # The old snapshot at 40 is earlier, but not an ancestor.
+        (30, [80], [20, 80]),  # No step is saved twice, and still the histories differ.
+        (0, [70], [70]),
+    ],
+)
+def test_a_rollback_never_mixes_histories(tmp_path, caplog, fork, saves, expected):
+    first = Tracker(tmp_path)
+    at_fork = advance(first, start(first), WALK[:fork], [20, 40, 60])
+    advance(first, at_fork, -WALK[fork:60], [20, 40, 60])
+    second = Tracker(tmp_path)
+    if fork in saves:
+        second.save(at_fork[1])
+    advance(second, at_fork, WALK[fork : saves[-1]], saves)
+    second.wait()
+    assert _folder.saved_steps(tmp_path) == expected
+    moved = {20, 40, 60} - {step for step in expected if step <= fork}
+    assert {int(path.name[5:]) for path in tmp_path.glob("abandoned/*/step_*")} == moved
+    assert ("another history" in caplog.text) == bool(moved)
+    for step in expected:
+        assert miss(rebuild(tmp_path, power(0.1), step).params, power(0.1), step) < 1e-5
+
+
+PROGRAM = """
+import os, signal, sys
+import jax.numpy as jnp
+from ema_jax.posthoc import Tracker
+
+tracker, w = Tracker(sys.argv[1]), jnp.ones(10_000_000)
+state = tracker.transform.init(w)
+for _ in range(2):
+    state = tracker.transform.update(w, state, w)[1]
+    tracker.save(state)
+if sys.argv[2] == "killed":
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("end", "status"), [("killed", -signal.SIGKILL), ("exits", 0)])
+def test_a_program_that_ends_during_a_save(tmp_path, end, status):
+    assert subprocess.run([sys.executable, "-c", PROGRAM, tmp_path, end]).returncode == status
+    assert _folder.saved_steps(tmp_path) in ([[1], [1, 2]] if status else [[1, 2]])
+    assert (rebuild(tmp_path, power(0.1)).params == 2).all()
+    tracker, w = Tracker(tmp_path), jnp.ones(10_000_000)
+    state = tracker.transform.init(w)
+    for _ in range(2):
+        state = tracker.transform.update(w, state, w)[1]
+    tracker.save(state)
+    assert (rebuild(tmp_path, power(0.1), 2).params == 2).all()
+
+
+def test_in_a_chain_after_another_average(tmp_path):
+    tracker = Tracker(tmp_path)
+    tx = optax.named_chain(
+        ("sgd", optax.sgd(1.0)), ("ema", ema_jax.ema()), ("t", tracker.transform)
+    )
+    state = ema_jax.TrainState.create(
+        apply_fn=None, params={"w": jnp.ones(1)}, tx=tx, ema_name="ema"
+    )
+    tracker.save(state.apply_gradients(grads={"w": jnp.ones(1)}))
+    assert rebuild(tmp_path, uniform()).params == {"w": 0}
+
+
+@pytest.mark.parametrize(
+    ("flags", "target", "step"),
+    [
+        ("--sigma-rel 0.15", power(0.15), 160),
+        ("--decay 0.99 --flat --step 100", constant(0.99), 100),
+        ("--swa 0.25", start_at(120, uniform()), 160),
+    ],
+)
+def test_the_rebuild_command(run, tmp_path, flags, target, step):
+    output = tmp_path / "w.safetensors"
+    assert main(["rebuild", str(run[0]), "-o", str(output), *flags.split()]) == 0
+    assert miss(checkpoint.load(output), target, step) < 0.03
+
+
+def test_the_inspect_command(run, capsys):
+    _folder.located(run[0])
+    assert main(["inspect", str(run[0])]) == 0
+    printed = capsys.readouterr().out
+    assert "power(sigma_rel=0.05), power(sigma_rel=0.1)\n9 steps: 0, 20, 40," in printed
+    assert "2 averaged, 0 copied, 1 left out: 2,008 bytes" in printed
+
+
+def test_bad_input(run, tmp_path):
+    folder, params, state = run
+    new = Tracker(tmp_path / "new")
+    shutil.copytree(_folder.located(folder), tmp_path / "later")
+    (tmp_path / "later" / "posthoc.json").write_text(json.dumps({"version": 2}))
+    for call, message in [
+        (lambda: Tracker(folder, [power(0.2)]), "Use those schedules"),
+        (lambda: Tracker(tmp_path, [power(0.2)]).save(state), "tracked with other schedules"),
+        (lambda: Tracker(folder).save(start(new)[1]), "other leaves"),
+        (lambda: new.save(ema_jax.set_ema(state, params, step=0, name="posthoc_0")), "restarted"),
+        (lambda: new.save(jax_utils.replicate(state)), "unreplicate"),
+        (lambda: new.save(optax.chain(new.transform, optax.sgd(1)).init(params)), "misplaced"),
+        (lambda: Tracker(tmp_path, skip_nonfinite=True), "apply_if_finite"),
+        (lambda: Tracker(tmp_path, [lambda step: 0.9]), "no config"),
+        (lambda: Tracker("gs://bucket/run"), "URL"),
+        (lambda: rebuild(folder, 0.9, 50), r"nearest are \[20, 40, 60, 80\]"),
+        (lambda: rebuild(folder, 0.9, like={"v": 1.0}), "`like` does not"),
+        (lambda: rebuild(tmp_path / "later", 0.9), "version 2.*Upgrade"),
+        (lambda: sweep(folder, [], float), "empty"),
+        (lambda: sweep(folder, [0.9], lambda p: p["w"]), "one number"),
+        (lambda: sweep(folder, [0.9], lambda p: np.nan), "NaN for every"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            call()
+    assert not (tmp_path / "new").exists()
