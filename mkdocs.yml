@@ -2,7 +2,9 @@ site_name: ema_jax
 nav:
   - index.md
   - schedules.md
+  - wrappers.md
   - frameworks.md
+  - migrating.md
   - checkpoints.md
   - scale.md
   - posthoc.md

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from ema_jax import momentum, presets, schedules
 from ema_jax._base import select, shard_over
 from ema_jax._core import ema_init, ema_update
-from ema_jax._optax import Averaging, ema, ema_params, has_ema, set_ema, switch_ema
+from ema_jax._optax import Averaging, ema, ema_params, has_ema, migrate, set_ema, switch_ema
 from ema_jax._state import ParamsEmaState
 from ema_jax._train_state import TrainState
 from ema_jax._training import KeepBest, keep_best, metrics, recompute_batch_stats, summary
@@ -25,6 +25,7 @@ __all__ = [
     "has_ema",
     "keep_best",
     "metrics",
+    "migrate",
     "momentum",
     "presets",
     "recompute_batch_stats",

@@ -1,5 +1,7 @@
 """Flax's `TrainState`, with the average one attribute away."""
 
+import dataclasses
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
@@ -11,10 +13,27 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 from jax.typing import ArrayLike
 
-from ema_jax._base import PyTree, scalar_beside
+from ema_jax._base import PyTree, by_path, is_hole, map_leaves, placed_like, scalar_beside
 from ema_jax._core import ema_init
-from ema_jax._optax import drop_in, follow, read_state, restarted, set_ema
+from ema_jax._optax import (
+    continued,
+    drop_in,
+    find,
+    follow,
+    followed_name,
+    migrate_with_names,
+    read_state,
+    restarted,
+    set_ema,
+    warn_if_stale,
+)
 from ema_jax._state import ParamsEmaState
+
+_logger = logging.getLogger("ema_jax")
+_OWN_FIELD = (
+    "This state keeps `batch_stats` in a field of its own, so its variables would lack them. Drop "
+    "the field, and pass collections={'batch_stats': ...} to `create` and `apply_gradients`."
+)
 
 
 class TrainState(train_state.TrainState):
@@ -77,7 +96,55 @@ class TrainState(train_state.TrainState):
             **kwargs,
         )
         state._ema_state()
+        if state._has_own_statistics():
+            _logger.warning(_OWN_FIELD)
         return state.replace(step=scalar_beside(params, 0, jnp.int32))
+
+    @classmethod
+    def from_state(
+        cls,
+        state: train_state.TrainState,
+        tx: optax.GradientTransformation,
+        *,
+        step: ArrayLike | None = None,
+        **options: Any,
+    ) -> Self:
+        """A state that goes on from `state` with the averages of `tx`, as `migrate` does.
+
+        It keeps `state.step` and a subclass's own fields. A `batch_stats` field that this class
+        lacks becomes a collection. Averaged collections are kept with the average that they follow.
+
+        Args:
+            state: Flax's `TrainState`, or ours.
+            tx: The same optimizer, with the new averages.
+            step: As for `migrate`.
+            **options: Those of `create`, where they change.
+        """
+        given = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
+        old, run_step = given.pop("opt_state"), given.pop("step")
+        averages, old_name = given.pop("ema_collections", None), given.pop("ema_name", None)
+        own = {field.name for field in dataclasses.fields(cls)}
+        statistics = None if "batch_stats" in own else given.pop("batch_stats", None)
+        if jax.tree.leaves(statistics):
+            given["collections"] = {**given.get("collections", {}), "batch_stats": statistics}
+        if lost := sorted(given.keys() - own):
+            raise ValueError(
+                f"`state` has the field {lost[0]!r}, which {cls.__name__} lacks. Call from_state "
+                "on a subclass of ema_jax.TrainState that has it."
+            )
+        if averages is not None and "batch_stats" not in vars(state):
+            options.setdefault("ema_collections", lambda tree: _mask_of(averages, tree))
+        given |= options
+        params = _trained(given["params"])
+        opt_state, kept = migrate_with_names(old, tx, params, step)
+        name, is_kept = followed_name(opt_state, old_name, kept, old)
+        ready = optax.GradientTransformation(lambda params: opt_state, tx.update)
+        given.setdefault("ema_name", name)
+        given["tx"] = ready  # So that no moments are made.
+        new = cls.create(**given)
+        if is_kept and averages and _are_one(opt_state, name, new.ema_name):
+            new = new.replace(ema_collections=continued(new.ema_collections, averages))
+        return new.replace(tx=tx, step=placed_like(run_step, new.step))
 
     def apply_gradients(
         self, *, grads: PyTree, collections: Mapping[str, PyTree] | None = None, **kwargs: Any
@@ -94,6 +161,7 @@ class TrainState(train_state.TrainState):
                 f"The state has no collection {unknown[0]!r}. "
                 "Give its first value to TrainState.create(collections=...)."
             )
+        self._warn_if_stale()
         live = {**self.collections, **(collections or {})}
         state = super().apply_gradients(grads=grads, collections=live, **kwargs)
         if not self.ema_collections:
@@ -112,7 +180,9 @@ class TrainState(train_state.TrainState):
         average = self._ema_state().ema_params
         if _has_fp8(self.params):
             average = {"params": average, OVERWRITE_WITH_GRADIENT: None}
-        return drop_in(average, self.params)
+        averaged = drop_in(average, self.params)
+        self._warn_if_stale()
+        return averaged
 
     @property
     def variables(self) -> dict[str, PyTree]:
@@ -145,13 +215,18 @@ class TrainState(train_state.TrainState):
         return self.replace(opt_state=opt_state, ema_collections=averages)
 
     def _variables(self, params: PyTree, collections: dict[str, PyTree]) -> dict[str, PyTree]:
-        if "batch_stats" not in collections and jax.tree.leaves(getattr(self, "batch_stats", None)):
-            raise ValueError(
-                "This state keeps `batch_stats` in a field of its own, so its variables would lack "
-                "them. Drop the field, and pass collections={'batch_stats': ...} to `create` and "
-                "`apply_gradients`."
-            )
+        if self._has_own_statistics():
+            raise ValueError(_OWN_FIELD)
         return {**(params if _has_fp8(params) else {"params": params}), **collections}
+
+    def _has_own_statistics(self) -> bool:
+        own = jax.tree.leaves(getattr(self, "batch_stats", None))
+        return bool(own) and "batch_stats" not in self.collections
+
+    def _warn_if_stale(self) -> None:
+        if self.check_order:
+            state = read_state(self.opt_state, self.ema_name, False)
+            warn_if_stale(self.opt_state, state, _trained(self.params), self.step)
 
     def _ema_state(self) -> ParamsEmaState:
         return read_state(self.opt_state, self.ema_name, self.check_order)
@@ -174,3 +249,16 @@ def _first_averages(collections: dict[str, PyTree], chosen: Any) -> dict[str, Py
 def _has_fp8(params: PyTree) -> bool:
     """Under fp8, `params` holds two collections, and the optimizer sees the inner 'params'."""
     return isinstance(params, Mapping) and OVERWRITE_WITH_GRADIENT in params
+
+
+def _trained(params: PyTree) -> PyTree:
+    return params["params"] if _has_fp8(params) else params
+
+
+def _mask_of(averages: PyTree, collections: PyTree) -> PyTree:
+    held = by_path(averages)
+    return map_leaves(lambda path, leaf: leaf if is_hole(leaf) else path in held, collections)
+
+
+def _are_one(opt_state: PyTree, *names: str | None) -> bool:
+    return len({find(opt_state, name, False)[0].path for name in names}) == 1

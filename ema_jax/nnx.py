@@ -1,20 +1,31 @@
 """Flax NNX: the averaged model, and an optimizer that averages `BatchStat` too."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
 import optax
 from flax import nnx
+from jax.typing import ArrayLike
 
 from ema_jax import _training
-from ema_jax._base import Path, PyTree, by_path, fresh_copy, map_leaves
+from ema_jax._base import Path, PyTree, by_path, fresh_copy, map_leaves, warn
 from ema_jax._core import ema_init
-from ema_jax._optax import drop_in, follow, read_state, restarted, set_ema
+from ema_jax._optax import (
+    continued,
+    drop_in,
+    follow,
+    followed_name,
+    has_ema,
+    migrate_with_names,
+    read_state,
+    restarted,
+    set_ema,
+    warn_if_stale,
+)
 from ema_jax._state import ParamsEmaState
 
-__all__ = ["Optimizer", "ema_model", "recompute_batch_stats"]
+__all__ = ["Optimizer", "ema_model", "migrate", "recompute_batch_stats"]
 
 Model = TypeVar("Model", bound=nnx.Module)
 
@@ -97,15 +108,53 @@ def ema_model(
     if isinstance(optimizer, Optimizer):
         name, check_order = name or optimizer.ema_name, check_order and optimizer.check_order
         if optimizer.ema_name not in (None, name) and jax.tree.leaves(optimizer.ema_collections):
-            warnings.warn(
+            warn(
                 f"The averaged statistics belong to {optimizer.ema_name!r}, not to {name!r}. "
-                "Give this model its own with ema_jax.nnx.recompute_batch_stats.",
-                stacklevel=2,
+                "Give this model its own with ema_jax.nnx.recompute_batch_stats."
             )
         averages |= by_path(drop_in(optimizer.ema_collections, optimizer._followed(model)))
-    weights = read_state(optimizer.opt_state, name, check_order).ema_params
-    averages |= by_path(drop_in(weights, nnx.state(model, optimizer.wrt)))
+    state = read_state(optimizer.opt_state, name, check_order)
+    params = nnx.state(model, optimizer.wrt)
+    averages |= by_path(drop_in(state.ema_params, params))
+    if check_order:
+        warn_if_stale(optimizer.opt_state, state, params, optimizer.step[...])
     return _copy(model, averages)
+
+
+def migrate(
+    model: nnx.Module,
+    optimizer: nnx.Optimizer,
+    tx: optax.GradientTransformation,
+    *,
+    step: ArrayLike | None = None,
+) -> nnx.Optimizer:
+    """A new optimizer that goes on from `optimizer` with the averages of `tx`.
+
+    It is this module's `Optimizer`, or Flax's if `tx` has no average. It shares the old one's
+    arrays, so stop using that.
+
+    Args:
+        model: The model, as it is now.
+        optimizer: Flax's `nnx.Optimizer`, or this module's.
+        tx: The same optimizer, with the new averages.
+        step: As for `ema_jax.migrate`.
+    """
+    old, options = nnx.as_pure(optimizer.opt_state), {}
+    state, kept = migrate_with_names(old, tx, nnx.state(model, optimizer.wrt), step)
+    ready = optax.GradientTransformation(lambda params: state, tx.update)  # Makes no moments.
+    if not has_ema(state, check_order=False):
+        new = nnx.Optimizer(model, ready, wrt=optimizer.wrt)
+    else:
+        name, is_kept = followed_name(state, getattr(optimizer, "ema_name", None), kept, old)
+        if isinstance(optimizer, Optimizer):
+            options = dict(ema_collections=optimizer.ema_filter, check_order=optimizer.check_order)
+        new = Optimizer(model, ready, wrt=optimizer.wrt, ema_name=name, **options)  # pyright: ignore
+        if is_kept and isinstance(optimizer, Optimizer):
+            averages = continued(nnx.as_pure(new.ema_collections), optimizer.ema_collections)
+            nnx.update(new.ema_collections, averages)
+    new.tx = tx
+    new.step.set_value(optimizer.step[...])
+    return new
 
 
 def recompute_batch_stats(

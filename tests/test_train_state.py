@@ -161,3 +161,13 @@ def test_statistics_in_a_subclass_field_are_never_dropped():
     chex.assert_trees_all_equal(state.ema_params, state.params)
     with pytest.raises(ValueError, match="field of its own.*collections="):
         _ = state.ema_variables
+
+
+def test_statistics_in_a_field_of_its_own_are_logged_at_once(caplog):
+    class Own(TrainState):
+        batch_stats: dict
+
+    make_state()
+    assert not caplog.text
+    make_state(cls=Own, collections={}, batch_stats={"mean": jnp.zeros(1)})
+    assert "pass collections={'batch_stats'" in caplog.text

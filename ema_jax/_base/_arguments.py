@@ -13,6 +13,10 @@ from ema_jax._base._paths import Path, name_of
 
 MAX_STEP = 2**31 - 1
 ARRAY_TYPES = jax.Array, np.ndarray, np.generic, int, float, complex
+INJECTED = (
+    "With optax.inject_hyperparams, pass static_args=('every', 'start_step', 'mask', 'dtype'). It "
+    "also turns a schedule into a number, so give a schedule with dynamic=False."
+)
 
 
 def fraction(name: str, value: Any) -> Any:
@@ -52,11 +56,7 @@ def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
 def integer(name: str, value: Any, minimum: int) -> int:
     """A Python int that is at least `minimum` and fits int32."""
     if isinstance(value, jax.Array):
-        raise TypeError(
-            f"`{name}` must be a Python int, but is a JAX array. With optax.inject_hyperparams, "
-            "pass static_args=('every', 'start_step'). It also turns a schedule into a number, "
-            "so give a schedule with dynamic=False."
-        )
+        raise TypeError(f"`{name}` must be a Python int, but is a JAX array. {INJECTED}")
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"`{name}` must be an int, but is {value!r}.")
     if not minimum <= value <= MAX_STEP:

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from ema_jax._base._arguments import INJECTED
+
 
 def is_averaged(dtype: Any) -> bool:
     """Floating and complex leaves are averaged. The rest are copied."""
@@ -22,6 +24,8 @@ def requested_dtype(dtype: DTypeLike | None) -> np.dtype | None:
     """Checks a `dtype` option."""
     if dtype is None:
         return None
+    if isinstance(dtype, jax.Array):
+        raise TypeError(f"`dtype` must be a dtype, but is a JAX array. {INJECTED}")
     dtype = jnp.dtype(dtype)
     if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
         raise ValueError(f"`dtype` must be bfloat16, float16, float32 or float64, not {dtype}.")

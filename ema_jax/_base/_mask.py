@@ -5,8 +5,10 @@ import fnmatch
 from collections.abc import Callable, Iterable
 
 import jax
+import jax.numpy as jnp
 import optax
 
+from ema_jax._base._arguments import INJECTED
 from ema_jax._base._paths import Path, PyTree, by_path, is_hole, map_leaves, name_of, some_names
 
 
@@ -17,6 +19,8 @@ class _Selection:
 
     def __call__(self, tree: PyTree) -> PyTree:
         paths = by_path(tree, holes=True)
+        if isinstance(tree, jax.Array) and (tree.shape, tree.dtype) == ((), jnp.int32):
+            raise ValueError(f"`mask` was called with a step, not with the weights. {INJECTED}")
 
         def matches(patterns: tuple[str, ...]) -> set[Path]:
             found: set[Path] = set()

@@ -5,6 +5,7 @@ leaf (`nn.Partitioned`, `nnx.Variable`) matches the same leaf in another box or 
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -42,6 +43,11 @@ def children(node: Any) -> tuple[list[tuple[str, Any]], Any]:
     answers = itertools.chain([False], itertools.repeat(True))
     pairs, structure = jax.tree.flatten_with_path(node, is_leaf=lambda _: next(answers))
     return [(jax.tree_util.keystr(key, simple=True), child) for key, child in pairs], structure
+
+
+def nodes_along(tree: PyTree, path: Path) -> list[Any]:
+    """The tree, then each node on the way down to `path`."""
+    return list(itertools.accumulate(path, lambda x, key: dict(children(x)[0])[key], initial=tree))
 
 
 def map_leaves(
@@ -85,6 +91,8 @@ def pair_up(kept: PyTree, params: PyTree, noun: str = "average") -> dict[Path, t
     for path, leaf in held.items():
         if is_hole(leaf):
             continue
+        if path not in live or jnp.shape(leaf) != jnp.shape(live[path]):
+            _refuse_rearranged(path, held, live, noun)
         if path not in live:
             raise ValueError(
                 f"The {noun} has the leaf {name_of(path)!r}, but the weights do not: they have "
@@ -105,6 +113,21 @@ def pair_up(kept: PyTree, params: PyTree, noun: str = "average") -> dict[Path, t
                 f"Pass the tree that the {noun} was made from, or make a new {noun}."
             )
     return pairs
+
+
+def _refuse_rearranged(path: Path, held: dict[Path, Any], live: dict[Path, Any], noun: str) -> None:
+    """Names the optax wrapper that showed the transform other weights than the model's."""
+    size = sum(math.prod(getattr(leaf, "shape", (0,))) for leaf in live.values())
+    if path[-1:] in (("real",), ("imaginary",)) and path[:-1] in live:
+        wrapper = "optax.contrib.split_real_and_imaginary"
+    elif not path and jnp.shape(held[path]) == (size,):
+        wrapper = "optax.flatten"
+    else:
+        return
+    raise ValueError(
+        f"The {noun} is of the weights as {wrapper} rearranges them. Put it outside: "
+        "optax.chain(wrapped_optimizer, ema_jax.ema(...))."
+    )
 
 
 def some_names(paths: Iterable[Path]) -> str:

@@ -1,17 +1,21 @@
 """Where arrays live: their sharding, and device or host memory."""
 
+import contextlib
+import contextvars
 import dataclasses
 import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from ema_jax._base._donation import with_safe_donation
-from ema_jax._base._paths import Path, PyTree, name_of
+from ema_jax._base._paths import Path, PyTree, by_path, name_of
 
 
 def is_concrete(leaf: Any) -> bool:
@@ -93,6 +97,13 @@ def scalar_beside(tree: PyTree, value: Any, dtype: Any) -> jax.Array:
     return jnp.asarray(value, dtype)
 
 
+def wrapped_key(data: Any, like: Any) -> jax.Array:
+    """PRNG keys of the kind of `like`, which may be a shape, from their data."""
+    kinds = []
+    jax.eval_shape(lambda key: kinds.append(jax.random.key_impl(key)), like)
+    return jax.random.wrap_key_data(data, impl=kinds[0])
+
+
 def to_numpy(leaf: Any) -> np.ndarray:
     """A whole leaf on this host; a PRNG key as its data. Every process must call it."""
     leaf = to_device(leaf)
@@ -101,6 +112,25 @@ def to_numpy(leaf: Any) -> np.ndarray:
     if is_concrete(leaf) and not leaf.is_fully_addressable:
         leaf = jax.device_put(leaf, NamedSharding(leaf.sharding.mesh, PartitionSpec()))
     return np.asarray(leaf)
+
+
+def wait_for_processes(name: str) -> None:
+    """Returns once every process has got here."""
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(f"ema_jax.{name}")
+
+
+_traced_weights = contextvars.ContextVar[Mapping[Path, Any]]("traced_weights")
+
+
+@contextlib.contextmanager
+def tracing_weights(params: PyTree) -> Iterator[None]:
+    """Lets `shard_over` see the sharding of these weights while they are traced."""
+    token = _traced_weights.set(by_path(params))
+    try:
+        yield
+    finally:
+        _traced_weights.reset(token)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +145,8 @@ class ShardOver:
 
     def split(self, path: Path, leaf: jax.Array) -> jax.Array:
         """Shards a first average, along the first dimension that divides."""
-        seen = leaf.sharding if is_concrete(leaf) else jax.typeof(leaf).sharding
+        real = _traced_weights.get({}).get(path, leaf)
+        seen = real.sharding if is_concrete(real) else jax.typeof(leaf).sharding
         spec = list(seen.spec) if isinstance(seen, NamedSharding) else []
         spec += [None] * (leaf.ndim - len(spec))
         axes = [(entry,) if isinstance(entry, str) else tuple(entry or ()) for entry in spec]
@@ -133,6 +164,8 @@ class ShardOver:
             return jax.device_put(leaf, sharding)
         if self._is_explicit():
             return jax.sharding.reshard(leaf, sharding)
+        if is_concrete(real):
+            return jax.lax.with_sharding_constraint(leaf, sharding)
         if math.prod(self.mesh.shape.values()) > self.mesh.shape[self.axis]:
             raise ValueError(
                 "Under jit the weights' sharding over the mesh's other Auto axes cannot be seen, "

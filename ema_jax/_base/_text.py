@@ -1,5 +1,8 @@
 """Plain text for a person."""
 
+import inspect
+import os
+import warnings
 from collections.abc import Sequence
 
 
@@ -20,3 +23,11 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
         width = max(len(text(cell)) for cell in cells)
         columns.append([align(text(cell), width) for cell in cells])
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+
+
+def warn(message: str) -> None:
+    """Warns at the nearest line of the caller's own, however deep in this package it is raised."""
+    package, level, frame = os.path.dirname(os.path.dirname(__file__)), 1, inspect.currentframe()
+    while frame and frame.f_code.co_filename.startswith(package + os.sep):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)

@@ -19,7 +19,8 @@ from ema_jax._base import (
     step_count,
     zeroed,
 )
-from ema_jax._optax._find import averages_in, find, named, refuse_misplaced, several
+from ema_jax._optax._find import averages_in, check_places, find, named, several
+from ema_jax._optax._stale import warn_if_stale
 from ema_jax._state import ParamsEmaState, is_average
 
 
@@ -67,17 +68,23 @@ def ema_params(
             masked leaves taken live, no gradient and, outside jit, their sharding and memory.
             Without them it is the average as stored.
         name: Which entry of an `optax.named_chain`, where there are several averages.
-        check_order: Whether to refuse an average that is misplaced in its chain.
+        check_order: Whether to refuse an average that is misplaced in its chain, and to warn of
+            one that may be misplaced or stale.
     """
-    average = read_state(opt_state, name, check_order).ema_params
-    return average if params is None else drop_in(average, params)
+    state = read_state(opt_state, name, check_order)
+    if params is None:
+        return state.ema_params
+    averaged = drop_in(state.ema_params, params)
+    if check_order:
+        warn_if_stale(opt_state, state, params)
+    return averaged
 
 
 def has_ema(opt_state: PyTree, *, name: str | None = None, check_order: bool = True) -> bool:
     """Whether the state holds an average (of that name). A misplaced one is an error."""
     found = named(list(averages_in(opt_state)), name)
     if check_order:
-        refuse_misplaced(found)
+        check_places(found)
     return bool(found)
 
 
@@ -104,7 +111,7 @@ def set_ema(
         The new optimizer state.
     """
     read_state(opt_state, name, check_order)  # Refuses averages that overlap.
-    chosen = {part.path: part.state for part in find(opt_state, name, check_order)}
+    chosen = {part.path: part.state for part in find(opt_state, name, False)}
     step = step_count(step)
 
     def filled(counter: PyTree, value: Any) -> PyTree:
@@ -115,7 +122,7 @@ def set_ema(
             return node
         new = old._replace(
             ema_step=filled(old.ema_step, step),
-            ema_rate=filled(old.ema_rate, 0),
+            ema_rate=filled(old.ema_rate, -0.0),  # The sign tells `_stale` that this is meant.
             ema_params=restarted(old.ema_params, params),
             ema_residual=jax.tree.map(zeroed, old.ema_residual),
             ema_skipped=filled(old.ema_skipped, 0),

@@ -1,27 +1,24 @@
-"""Finding an average in an optimizer state, and checking its place in the chain."""
+"""Finding an average in an optimizer state."""
 
 import collections
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-import jax
-
-from ema_jax._base import Path, PyTree, children, name_of
+from ema_jax._base import Path, PyTree, children, name_of, warn
+from ema_jax._optax._order import Verdict, chain_entries, holds, judge
 from ema_jax._state import (
     ParamsEmaState,
     SwitchEmaState,
-    fields,
+    TrailState,
     has_fields,
     is_average,
-    is_switch,
     is_trail,
     typed,
 )
 
-# Fields that wrap a transform and add nothing: optax.masked, inject_hyperparams and partition.
-_WRAPPING = ("inner_state", "inner_states")
-_AROUND = {"fast_state": "optax.lookahead", "base_optimizer_state": "schedule_free or mechanize"}
-_NOT_NAMES = {*_WRAPPING, *_AROUND, "inner_opt_state", *SwitchEmaState._fields, "opt_state"}
+# The fields of optax's wrappers, which in a plain dict would pass for a named_chain's names.
+_NOT_NAMES = {"inner_state", "inner_states", "inner_opt_state", "opt_state", "fast_state"}
+_NOT_NAMES |= {"base_optimizer_state", *SwitchEmaState._fields}
 
 
 class Found(NamedTuple):
@@ -30,67 +27,27 @@ class Found(NamedTuple):
     path: Path
     names: Path  # The named_chain entries that hold it, outermost first.
     state: ParamsEmaState  # Its fields are as they were stored: in NNX, boxed.
-    misplaced: str | None
+    verdict: Verdict
+    trail: TrailState | None  # That of its Tracker, if it is one's.
 
 
-def _holds(node: Any, matches: Callable[[Any], bool]) -> bool:
-    return any(map(matches, jax.tree.leaves(node, is_leaf=matches)))
-
-
-def _is_chain(node: Any) -> bool:
-    return type(node) in (tuple, list, collections.OrderedDict)
-
-
-def _only_averages(node: Any) -> bool:
-    """Whether this is the state of transforms that all leave the updates alone."""
-    known = fields(node)
-    if is_average(node) or is_trail(node):
-        return True
-    if "inner_state" in known and "notfinite_count" not in known:
-        return _only_averages(known["inner_state"])
-    if "inner_states" in known:
-        node = known["inner_states"]
-    if is_switch(node) or not (_is_chain(node) or isinstance(node, dict)):
-        return False
-    parts = [child for _, child in children(node)[0]]
-    return bool(parts) and all(map(_only_averages, parts))
-
-
-def _misplaced(before: list[Any], after: list[Any]) -> str | None:
-    if not all(map(_only_averages, after)):
-        return (
-            "another transform follows it in the chain, so it averages weights that the model "
-            "never has. Put it last: optax.chain(optimizer, ema_jax.ema(...))"
-        )
-    if _holds(before, lambda node: has_fields(node, "mini_step", "gradient_step")):
-        return (
-            "it follows optax.MultiSteps, so it would advance on every mini-step. Put it inside: "
-            "optax.MultiSteps(optax.chain(optimizer, ema_jax.ema(...)), k)"
-        )
-    return None
-
-
-def averages_in(
-    node: PyTree, path: Path = (), names: Path = (), misplaced: str | None = None
-) -> Iterator[Found]:
+def averages_in(node: PyTree, path: Path = ()) -> Iterator[Found]:
     """Every average in a tree."""
     if is_average(node):
-        yield Found(path, names, typed(ParamsEmaState, node), misplaced)
-    elif _holds(node, is_average):
+        yield Found(path, (), typed(ParamsEmaState, node), Verdict(), None)
+    elif holds(node, is_average):
         entries = children(node)[0]
-        parts = [child for _, child in entries]
         has_names = isinstance(node, Mapping) and path[-1:] != ("inner_states",)
-        for index, (key, child) in enumerate(entries):
-            problem = misplaced
-            if key in _AROUND:
-                problem = (
-                    f"it is inside {_AROUND[key]}, which changes the updates after it. "
-                    "Put it outside: optax.chain(wrapped_optimizer, ema_jax.ema(...))"
+        has_names &= isinstance(node, collections.OrderedDict) or not chain_entries(node)
+        trail = next((typed(TrailState, child) for _, child in entries if is_trail(child)), None)
+        for key, child in entries:
+            for found in averages_in(child, (*path, key)):
+                is_name = has_names and key not in _NOT_NAMES
+                yield found._replace(
+                    names=(key, *found.names) if is_name else found.names,
+                    verdict=judge(node, key, found.state.ema_params) | found.verdict,
+                    trail=found.trail or trail,
                 )
-            elif _is_chain(node):
-                problem = problem or _misplaced(parts[:index], parts[index + 1 :])
-            named = has_names and key not in _NOT_NAMES
-            yield from averages_in(child, (*path, key), (*names, key) if named else names, problem)
 
 
 def named(found: list[Found], name: str | None) -> list[Found]:
@@ -108,13 +65,16 @@ def several(found: list[Found]) -> ValueError:
     )
 
 
-def refuse_misplaced(found: list[Found]) -> None:
+def check_places(found: list[Found]) -> None:
+    """Refuses a misplaced average, and warns of one that may be."""
     for part in found:
-        if part.misplaced:
+        if part.verdict.misplaced:
             raise ValueError(
-                f"The average is misplaced: {part.misplaced}. If this is not a chain (say, your "
-                "own tuple of states), pass check_order=False."
+                f"The average is misplaced: {part.verdict.misplaced}. If this is not a chain "
+                "(say, your own tuple of states), pass check_order=False."
             )
+    for doubt in dict.fromkeys(part.verdict.doubt for part in found if part.verdict.doubt):
+        warn(f"The average may be wrong: {doubt}. If it is as you mean it, pass check_order=False.")
 
 
 def find(opt_state: PyTree, name: str | None, check_order: bool) -> list[Found]:
@@ -122,11 +82,12 @@ def find(opt_state: PyTree, name: str | None, check_order: bool) -> list[Found]:
     everything = list(averages_in(opt_state))
     if not everything:
         hint = ""
-        if _holds(opt_state, lambda node: has_fields(node, "count", "ema")):
+        if holds(opt_state, lambda node: has_fields(node, "count", "ema")):
             hint = " It holds the state of optax.ema, which averages the updates, not the weights."
         raise ValueError(
             f"The optimizer state holds no average of the weights.{hint} Use "
-            "`tx = optax.chain(optimizer, ema_jax.ema(...))` and initialise it with `tx.init`."
+            "`tx = optax.chain(optimizer, ema_jax.ema(...))` and initialise it with `tx.init` "
+            "or, in a run that has begun, with ema_jax.migrate."
         )
     found = named(everything, name)
     if not found:
@@ -134,8 +95,10 @@ def find(opt_state: PyTree, name: str | None, check_order: bool) -> list[Found]:
         raise ValueError(
             f"No average is named {name!r}. The names, from optax.named_chain, are {names}."
         )
+    if name is None:  # A Tracker's averages step back for the run's own.
+        found = [part for part in found if not part.trail] or found
     if len({part.names for part in found}) > 1:
         raise several(found)
     if check_order:
-        refuse_misplaced(found)
+        check_places(found)
     return found

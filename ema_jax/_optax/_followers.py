@@ -1,9 +1,11 @@
 """Averages of a model's other variables, such as BatchNorm's, which follow the weights' rate."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
-from ema_jax._base import PyTree
+from ema_jax._base import Path, PyTree, by_path, is_hole, map_leaves, placed_like
 from ema_jax._core import step_tree
 from ema_jax._state import ParamsEmaState
 
@@ -22,3 +24,13 @@ def follow(average: PyTree, live: PyTree, step_before: jax.Array, after: ParamsE
         may_skip=True,
         skip_nonfinite=after.ema_skipped is not None,
     )[0]
+
+
+def continued(fresh: PyTree, old: PyTree) -> PyTree:
+    """`fresh` averages, with the values of `old` wherever it has the leaf."""
+    values = by_path(old)
+
+    def choose(path: Path, leaf: Any) -> Any:
+        return placed_like(values[path], leaf) if path in values and not is_hole(leaf) else leaf
+
+    return map_leaves(choose, fresh)

@@ -1,33 +1,37 @@
 """The average as an optax transform."""
 
-import dataclasses
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.dtypes import result_type
 from jax.typing import DTypeLike
 
 from ema_jax._base import (
+    INJECTED,
     Path,
     PyTree,
     ShardOver,
+    apply_mask,
     by_path,
-    integer,
     is_averaged,
     is_hole,
     is_narrow,
     map_leaves,
+    name_of,
     pair_up,
-    placed_like,
     requested_dtype,
     scalar_beside,
+    storage_dtype,
     to_host,
     zeroed,
 )
 from ema_jax._core import ema_init, step_tree
-from ema_jax._state import ParamsEmaState, SwitchEmaState
+from ema_jax._state import ParamsEmaState
 from ema_jax.schedules import Decay, Schedule, resolve
+
+_Layout: TypeAlias = frozenset[tuple[Path, str]]  # An average's leaves, with their dtypes.
 
 
 class Averaging(optax.GradientTransformationExtraArgs):
@@ -89,6 +93,10 @@ def ema(
         )
     if not isinstance(sharding, ShardOver | None):
         raise TypeError(f"`sharding` must come from shard_over(mesh, axis), but is {sharding!r}.")
+    if isinstance(decay, jax.Array) and isinstance(mask, bool | jax.Array):
+        raise ValueError(f"`mask` is one flag, as if it had been called with a step. {INJECTED}")
+    # What `init` gave needs no check. Only there can a mask see the types of NNX's variables.
+    made: set[_Layout] = set()
 
     def stored(tree: PyTree) -> PyTree:
         if not offload:
@@ -101,6 +109,7 @@ def ema(
         if sharding is not None:
             split = sharding.split
             average = map_leaves(lambda path, x: x if is_hole(x) else split(path, x), average)
+        made.add(_layout(average))
         beside = average, params
         return ParamsEmaState(
             ema_step=scalar_beside(beside, 0, jnp.int32),
@@ -133,6 +142,8 @@ def ema(
         updates: PyTree, state: ParamsEmaState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, ParamsEmaState]:
         _check_state(state, compensated, skip_nonfinite)
+        if params is not None and _layout(state.ema_params) not in made:
+            _check_layout(state.ema_params, params, mask, dtype)
         return updates, step(state, _weights_after(updates, state, params))
 
     return averaging(init, update, schedule)
@@ -148,8 +159,34 @@ def _check_state(state: ParamsEmaState, compensated: bool, skip_nonfinite: bool)
     if made_with != (compensated, skip_nonfinite):
         raise ValueError(
             "This state was made with compensated={}, skip_nonfinite={}. Use the same options, or "
-            "make a new state and carry the average over with set_ema.".format(*made_with)
+            "change them with ema_jax.migrate.".format(*made_with)
         )
+
+
+def _layout(average: PyTree) -> _Layout:
+    return frozenset((path, str(result_type(leaf))) for path, leaf in by_path(average).items())
+
+
+def _check_layout(average: PyTree, params: PyTree, mask: PyTree, dtype: Any) -> None:
+    """Refuses a state that `init` would not have made, with this mask and dtype."""
+    held, live = by_path(average), by_path(params)
+    if not held.keys() <= live.keys():
+        return  # These are other weights, which `pair_up` reports.
+    try:
+        wanted = by_path(apply_mask(mask, params))
+    except jax.errors.JAXTypeError:  # The mask looks at values, which are traced here.
+        return
+    for path in live:
+        has = str(result_type(held[path])) if path in held else "left out"
+        should = (
+            str(storage_dtype(result_type(live[path]), dtype)) if path in wanted else "left out"
+        )
+        if has != should:
+            raise ValueError(
+                f"The leaf {name_of(path)!r} is {has} in this state's average, but would be "
+                f"{should} under this `mask` and `dtype`. Use the options that made the state, or "
+                "change them with `opt_state = ema_jax.migrate(opt_state, tx, params)`."
+            )
 
 
 def _weights_after(updates: PyTree, state: ParamsEmaState, params: PyTree) -> PyTree:
@@ -157,7 +194,8 @@ def _weights_after(updates: PyTree, state: ParamsEmaState, params: PyTree) -> Py
     if params is None:
         raise ValueError(
             "ema() averages the weights after the updates: call `tx.update(grads, opt_state, "
-            "params)`. To average weights that you already have, use ema_update."
+            "params)`. If you do, a wrapper such as galore keeps them from it. Put it outside. "
+            "To average weights that you already have, use ema_update."
         )
     steps = by_path(updates)
 
@@ -173,44 +211,3 @@ def _weights_after(updates: PyTree, state: ParamsEmaState, params: PyTree) -> Py
     return jax.tree.structure(state.ema_params).unflatten(
         after(path, leaf) for path, (_, leaf) in pairs.items()
     )
-
-
-def switch_ema(period: int, decay: Decay = 0.999, **options: Any) -> Averaging:
-    """`ema`, but every `period` steps the weights become the average. This changes training.
-
-    The switch is made through the updates, so the weights land within one rounding of the average.
-
-    Args:
-        period: The steps between switches. A switch follows that step's update of the average.
-        decay: As for `ema`.
-        **options: The other arguments of `ema`.
-    """
-    period = integer("period", period, 1)
-    inner: Any = ema(decay, **options)
-    schedule = inner.schedule
-    # An average beside its weights is best read on every step, in the optimizer's own kernel: a
-    # branch would need the updates written out. One that must be fetched is worth the branch.
-    fetched = options.get("offload") or options.get("sharding")
-    if not fetched:
-        options = options | {"start_step": 0, "every": 1}
-        inner = ema(dataclasses.replace(schedule, _skips=False), **options)
-
-    def update(
-        updates: PyTree, state: SwitchEmaState, params: PyTree = None, **extra_args: Any
-    ) -> tuple[PyTree, SwitchEmaState]:
-        new = inner.update(updates, getattr(state, "ema_switch", state), params)[1]
-        pairs, due = pair_up(new.ema_params, params), new.ema_step % period == 0
-
-        def to_average(path: Path, change: Any) -> Any:
-            if is_hole(change) or path not in pairs or not is_averaged(change.dtype):
-                return change
-            average, leaf = pairs[path]
-            return jnp.where(due, placed_like(placed_like(average, leaf) - leaf, change), change)
-
-        def switched() -> PyTree:
-            return map_leaves(to_average, updates)
-
-        updates = jax.lax.cond(due, switched, lambda: updates) if fetched else switched()
-        return updates, SwitchEmaState(new)
-
-    return averaging(lambda params: SwitchEmaState(inner.init(params)), update, schedule)

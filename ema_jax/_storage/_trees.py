@@ -22,6 +22,7 @@ from ema_jax._base import (
     placed_like,
     some_names,
     to_numpy,
+    wrapped_key,
 )
 from ema_jax._storage._source import Source
 
@@ -100,7 +101,7 @@ def _like_leaf(array: Any, like: Any, label: str) -> Any:
     if isinstance(like, int | float | complex):
         return _like_leaf(array, np.asarray(like), label).item()
     if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
-        array = jax.random.wrap_key_data(array, dtype=like.dtype)
+        array = wrapped_key(array, like)
     kinds = {(is_averaged(x.dtype), jnp.iscomplexobj(x)) for x in (array, like)}
     if array.shape != like.shape or len(kinds) > 1:
         raise ValueError(

@@ -18,7 +18,7 @@ from ema_jax._base import (
     table,
     to_device,
 )
-from ema_jax._optax import find, read_state
+from ema_jax._optax import find, read_state, warn_if_stale
 
 
 def metrics(
@@ -35,6 +35,8 @@ def metrics(
     state = read_state(opt_state, name, check_order)
     if jnp.ndim(state.ema_step):
         raise ValueError("This state is replicated. Call metrics inside pmap, or unreplicate it.")
+    if check_order:
+        warn_if_stale(opt_state, state, params)
     pairs = [p for p in pair_up(state.ema_params, params).values() if is_averaged(p[0].dtype)]
     distance, relative = _distances(pairs)
     scalars = {
@@ -79,7 +81,7 @@ def summary(
     """
     average = read_state(opt_state, name, check_order).ema_params
     pair_up(average, params)
-    residual = jax.tree.leaves([p.state.ema_residual for p in find(opt_state, name, check_order)])
+    residual = jax.tree.leaves([p.state.ema_residual for p in find(opt_state, name, False)])
     return leaf_table(by_path(average), by_path(params), sum(map(size_in_bytes, residual)))
 
 

@@ -53,7 +53,7 @@ def write_average(
         bar = tqdm(leaves, "Averaging", unit="tensor", leave=False, disable=None)
         return {name_of(path): mix.read(path)[0] for path in bar}
 
-    with replacing(output) as draft:
+    with replacing(output) as (draft,):
         if not as_shards:
             return write_file(draft, means(mix.last.leaves), last.metadata)
         draft.mkdir()

@@ -1,15 +1,13 @@
 """Pytrees and train states as safetensors files."""
 
-import contextlib
 import os
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 
-from ema_jax._base import PyTree, placed_like, to_numpy
+from ema_jax._base import PyTree, placed_like, to_numpy, wait_for_processes
 from ema_jax._storage import PathLike, flattened, open_model, read_tree, replacing, write_file
 from ema_jax._train_state import TrainState
 
@@ -79,12 +77,11 @@ def write_together(files: dict[PathLike, dict[str, np.ndarray]], metadata: dict[
     """No file is replaced until all are written."""
     try:
         if jax.process_index() == 0:
-            with contextlib.ExitStack() as stack:
-                for path, arrays in files.items():
-                    write_file(stack.enter_context(replacing(path)), arrays, metadata)
+            with replacing(*files) as drafts:
+                for draft, arrays in zip(drafts, files.values(), strict=True):
+                    write_file(draft, arrays, metadata)
     finally:
-        if jax.process_count() > 1:
-            multihost_utils.sync_global_devices("ema_jax.checkpoint")
+        wait_for_processes("written")
 
 
 def _pair(prefix: PathLike) -> list[PathLike]:

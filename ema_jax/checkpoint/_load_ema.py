@@ -2,14 +2,13 @@
 
 import itertools
 import pathlib
-import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ema_jax._base import Path, PyTree, by_path, children, is_hole, some_names
-from ema_jax._optax import averages_in, find, read_state
-from ema_jax._state import fields, has_fields
+from ema_jax._base import Path, PyTree, by_path, is_hole, name_of, nodes_along, some_names, warn
+from ema_jax._optax import averages_in, find, read_state, warn_if_stale
+from ema_jax._state import fields, is_switch
 from ema_jax._storage import Leaf, PathLike, Source, orbax_items, orbax_tree, read_tree
 
 _WEIGHTS = "params", "model"
@@ -37,20 +36,21 @@ def load_ema(
         name: Which entry of an `optax.named_chain`, where there are several averages.
         check_order: Whether to refuse an average that is misplaced in its chain.
         collections: Return all variables: a `TrainState`'s `ema_variables`, or the state of an NNX
-            optimizer's `ema_model`. The statistics are those of the run's `ema_name`, whatever
-            `name` is.
+            optimizer's `ema_model`. The statistics are those of the run's `ema_name`, which a
+            checkpoint does not record, so among several averages this warns.
     """
     folder, tree = open_run_state(orbax_path)
     stored = StoredAverage(tree, name, check_order)
     leaves = stored.variables(folder) if collections else stored.weights()
+    if check_order:
+        stored.warn_of_doubts(collections)
     source = Source(folder, _unboxed(leaves, but=by_path(like)), stored.holes)
     result = read_tree(source, like)
     lacking = by_path(like).items()
     if kept := [path for path, x in lacking if path not in source.leaves and hasattr(x, "shape")]:
-        warnings.warn(
+        warn(
             f"{folder} holds no weights for the masked {some_names(kept)}, so `like` gave them. "
-            "If they were trained, `like` must be the trained weights.",
-            stacklevel=2,
+            "If they were trained, `like` must be the trained weights."
         )
     return result
 
@@ -63,7 +63,7 @@ def open_run_state(path: PathLike) -> tuple[pathlib.Path, PyTree]:
         raise ValueError(f"Several items hold an average. Give one, such as {holders[0]}.")
     (folder,), tree = holders, {"opt_state": items[holders[0]]}
     if (folder.parent / "_CHECKPOINT_METADATA").exists():  # As `ocp.args.Composite` saves them.
-        beside = {folder.parent / key for key in _WEIGHTS} - {folder}
+        beside = {folder.parent / key for key in (*_WEIGHTS, "batch_stats")} - {folder}
         tree |= {item.name: orbax_tree(item) for item in beside if (item / "_METADATA").exists()}
     return folder, tree
 
@@ -72,12 +72,10 @@ class StoredAverage:
     """An average in a tree of unread leaves, and what was saved around it."""
 
     def __init__(self, tree: PyTree, name: str | None, check_order: bool) -> None:
-        found, self.state = find(tree, name, check_order)[0], read_state(tree, name, check_order)
+        self._tree, self.state = tree, read_state(tree, name, check_order)
+        self._found = found = find(tree, name, False)[0]
         self._is_nnx = isinstance(found.state.ema_step, Mapping)  # NNX boxes even the step.
-        nodes = itertools.accumulate(
-            found.path, lambda n, key: dict(children(n)[0])[key], initial=tree
-        )
-        self._ancestors = [fields(node) for node in nodes][-2::-1]  # The nearest first.
+        self._ancestors = [fields(node) for node in nodes_along(tree, found.path)[-2::-1]]
         everything = self._leaves(self.state.ema_params, holes=True)
         self.averaged = {path: leaf for path, leaf in everything.items() if not is_hole(leaf)}
         self.live = self._live(everything)
@@ -89,17 +87,52 @@ class StoredAverage:
 
     def variables(self, folder: pathlib.Path) -> dict[Path, Leaf]:
         """The weights, with the model's other variables."""
-        if self._is_nnx:
-            model, followed = (
-                next((self._leaves(state[key]) for state in self._ancestors if key in state), {})
-                for key in ("model", "ema_collections")
-            )
-            return model | followed | self.weights()
+        weights, followed = self.weights(), self._nearest("ema_collections")
         for state in self._ancestors:
-            if has_fields(state, "params", "collections", "ema_collections"):
-                params = {("params", *path): leaf for path, leaf in self.weights().items()}
-                return params | by_path(state["collections"]) | by_path(state["ema_collections"])
-        raise ValueError(f"{folder} holds no ema_jax.TrainState. Drop `collections=True`.")
+            if (
+                "params" in state
+                and not self._is_nnx
+                and self.live.keys() <= by_path(state["params"]).keys()
+            ):
+                live = {"batch_stats": state.get("batch_stats"), **(state.get("collections") or {})}
+                params = {("params", *path): leaf for path, leaf in weights.items()}
+                return params | by_path(live) | followed
+        model = self._nearest("model") or self._nearest("params")
+        if not (model or followed or self._is_nnx):
+            raise ValueError(
+                f"{folder} holds no ema_jax.TrainState or model. Drop `collections=True`."
+            )
+        return model | followed | weights
+
+    def warn_of_doubts(self, collections: bool) -> None:
+        """Warns of a stale average, and of statistics that may follow another."""
+        step = next(iter(self._nearest("step").values()), 0)
+        warn_if_stale(
+            self._tree,
+            self.state._replace(ema_params=self._by_name(self.averaged)),
+            self._by_name(self.live),
+            step,
+        )
+        others = [
+            name_of(part.names)
+            for part in averages_in(self._tree)
+            if part.names != self._found.names
+            and not part.trail
+            and not is_switch(nodes_along(self._tree, part.path)[-2])
+        ]
+        if collections and others and self._nearest("ema_collections"):
+            warn(
+                "The averaged statistics belong to the run's `ema_name`, which may be "
+                f"{others[0]!r}, not {name_of(self._found.names)!r}. If so, give this model its "
+                "own with recompute_batch_stats. If not, pass check_order=False."
+            )
+
+    @staticmethod
+    def _by_name(leaves: dict[Path, Leaf]) -> dict[str, Leaf]:
+        return {name_of(path): leaf for path, leaf in leaves.items()}
+
+    def _nearest(self, key: str) -> dict[Path, Leaf]:
+        return next((self._leaves(state[key]) for state in self._ancestors if key in state), {})
 
     def _live(self, wanted: Collection[Path]) -> dict[Path, Leaf]:
         """The nearest saved weights that have every averaged leaf, as far as they are `wanted`."""

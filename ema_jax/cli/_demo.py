@@ -34,6 +34,6 @@ def run(arguments: argparse.Namespace) -> None:
     ax.plot(list(history), list(history.values()), label=["raw weights", "averaged weights"])
     ax.set(title="A CNN on MNIST-1D", xlabel="step", ylabel="test accuracy (%)")
     ax.legend()
-    with replacing(arguments.output / "accuracy.png") as draft:
+    with replacing(arguments.output / "accuracy.png") as (draft,):
         figure.savefig(draft, dpi=120)
     print(printable(f"Wrote {arguments.output / 'accuracy.png'}"))

@@ -50,5 +50,5 @@ def _plot(schedule: schedules.Schedule, steps: int, path: pathlib.Path) -> None:
     ax.stairs(np.add.reduceat(weights[1:], edges[:-1]) / np.diff(edges), edges, fill=True)
     ax.set(xlabel="step", ylabel="share of the average, per step", xlim=(first, steps))
     ax.set_title(f"{schedule}\nthe initial weights hold {weights[0]:.1%}", fontsize=10, wrap=True)
-    with replacing(path) as draft:
+    with replacing(path) as (draft,):
         figure.savefig(draft, dpi=120, format=path.suffix[1:] or "png")

@@ -44,7 +44,9 @@ def _orbax(path: pathlib.Path) -> None:
         title = f"the average {name!r}" if name else "an average"
         print(printable(f"{folder}: {title} at step {stored.state.ema_step.read()}"))
         print(leaf_table(stored.averaged, stored.live or dict.fromkeys(stored.holes)))
-    for problem in dict.fromkeys(part.misplaced for part in found if part.misplaced):
+    for problem in dict.fromkeys(
+        part.verdict.misplaced for part in found if part.verdict.misplaced
+    ):
         print(f"If this is a chain, the average is misplaced: {problem}.")
 
 

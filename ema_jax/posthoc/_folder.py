@@ -2,6 +2,7 @@
 
 posthoc.json     the format's version, the schedules' configs, the leaves' paths and shapes
 step_<n>/        an Orbax checkpoint: {schedule index: {leaf index: array}}
+undecided/       step 0 of a restarted script, until its next save shows if it began anew
 abandoned/       snapshots of a history that the run has left
 """
 
@@ -9,6 +10,7 @@ import concurrent.futures.thread  # noqa: F401  Its exit hook must be registered
 import json
 import pathlib
 import re
+import shutil
 import tempfile
 import threading
 import weakref
@@ -23,6 +25,7 @@ from ema_jax._storage import PathLike, Source, orbax_tree, replacing
 from ema_jax.schedules import Schedule, from_config, to_config
 
 MANIFEST = "posthoc.json"
+UNDECIDED = "undecided"
 VERSION = 1
 
 # This process's writers by folder, so that a reader can wait for a save in flight.
@@ -65,7 +68,7 @@ def write_manifest(folder: pathlib.Path, manifest: Manifest) -> None:
         ],
         "left_out": manifest.left_out,
     }
-    with replacing(folder / MANIFEST) as draft:
+    with replacing(folder / MANIFEST) as (draft,):
         draft.write_text(json.dumps(content) + "\n")
 
 
@@ -102,10 +105,14 @@ def saved_steps(folder: pathlib.Path) -> list[int]:
     return sorted(int(match[1]) for match in matches if match)
 
 
-def read_mark(folder: pathlib.Path, step: int) -> int | None:
+def is_whole(snapshot: pathlib.Path) -> bool:
+    return snapshot.exists()
+
+
+def read_mark(snapshot: pathlib.Path) -> int | None:
     """The trail's checksum at a snapshot."""
     with ocp.PyTreeCheckpointer() as checkpointer:
-        metadata: Any = checkpointer.metadata(snapshot_path(folder, step))
+        metadata: Any = checkpointer.metadata(snapshot)
     return (metadata.custom_metadata or {}).get("mark")
 
 
@@ -130,3 +137,11 @@ def abandon(folder: pathlib.Path, steps: list[int]) -> pathlib.Path:
     for step in reversed(steps):
         snapshot_path(folder, step).rename(snapshot_path(aside, step))
     return aside
+
+
+def decide(folder: pathlib.Path, began_anew: bool) -> None:
+    """Makes the undecided snapshot step 0, or drops it: no run went on from those weights."""
+    if began_anew:
+        (folder / UNDECIDED).rename(snapshot_path(folder, 0))
+    elif (folder / UNDECIDED).exists():
+        shutil.rmtree(folder / UNDECIDED)

@@ -2,17 +2,17 @@
 
 import json
 import logging
+import pathlib
 import sys
 import zlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
-from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 
 from ema_jax._base import (
@@ -24,6 +24,7 @@ from ema_jax._base import (
     requested_dtype,
     to_device,
     to_numpy,
+    wait_for_processes,
 )
 from ema_jax._optax import ema, read_state
 from ema_jax._state import TrailState, is_trail, typed
@@ -39,6 +40,8 @@ _DEFAULT_SCHEDULES = (power(0.05), power(0.10))
 
 class Tracker:
     """Tracks a few averages, and saves the snapshots that `rebuild` and `sweep` read.
+
+    Use it in a `with` block. Leaving that waits for the last save, and raises if it failed.
 
     Args:
         directory: A local or mounted folder for the snapshots. A resumed run uses the same.
@@ -75,11 +78,18 @@ class Tracker:
         self._folder, self._writer = _folder.located(directory), None
         self._saved_manifest()
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.wait()
+
     def save(self, opt_state: PyTree, *, check_order: bool = True) -> None:
         """Saves a snapshot in the background. With several processes, all call this.
 
         Snapshots that this state does not descend from, as after a rollback, are moved to
-        `abandoned/`, and a warning is logged.
+        `abandoned/`, and a warning is logged. A save at step 0 moves none, since a restarted
+        script may yet restore its run.
 
         Args:
             opt_state: The optimizer state, or any tree that holds it. It may be donated next.
@@ -109,16 +119,29 @@ class Tracker:
                 "schedules). Delete some step_* folders, and save less often."
             )
 
-        _barrier("read")
+        if step == 0 and steps:
+            if not kept:  # The next save shows whether the run went on from here.
+                self._write(self._folder / _folder.UNDECIDED, int(marks[0]), averages)
+            return
+        began_anew = (
+            0 not in kept
+            and step < LENGTH
+            and _folder.is_whole(self._folder / _folder.UNDECIDED)
+            and _folder.read_mark(self._folder / _folder.UNDECIDED) == marks[0]
+        )
+
+        wait_for_processes("read")
         if jax.process_index() == 0:
             if saved is None:
                 _folder.write_manifest(self._folder, manifest)
             if stale := steps[len(kept) :]:
                 aside = _folder.abandon(self._folder, stale)
                 _logger.warning("Snapshots %s are of another history: moved to %s", stale, aside)
-        _barrier("moved")
+            _folder.decide(self._folder, began_anew)
+        wait_for_processes("moved")
         if step not in kept:
-            self._write(step, int(marks[step % LENGTH]), averages)
+            path = _folder.snapshot_path(self._folder, step)
+            self._write(path, int(marks[step % LENGTH]), averages)
 
     def wait(self) -> None:
         """Waits for the last save, as `rebuild`, `sweep` and the program's exit also do."""
@@ -137,7 +160,6 @@ class Tracker:
 
     def _position(self, opt_state: PyTree, counts: list[Any]) -> tuple[int, Any]:
         """The step and the trail, if the averages are what the schedules say."""
-
         if jnp.ndim(counts[0]):
             raise ValueError("This state is replicated. Pass flax.jax_utils.unreplicate(state).")
         trails = filter(is_trail, jax.tree.leaves(opt_state, is_leaf=is_trail))
@@ -170,12 +192,13 @@ class Tracker:
         """The saved steps that the state at `step` descends from."""
         kept, has_forked = [each for each in steps if each <= step], False
         while kept and step - kept[-1] < LENGTH:
-            if _folder.read_mark(self._folder, kept[-1]) == marks[kept[-1] % LENGTH]:
+            path = _folder.snapshot_path(self._folder, kept[-1])
+            if _folder.read_mark(path) == marks[kept[-1] % LENGTH]:
                 return kept
             kept, has_forked = kept[:-1], True
         return [] if has_forked else kept  # The trail is too short to vouch for the rest.
 
-    def _write(self, step: int, mark: int, averages: list[dict[Path, Any]]) -> None:
+    def _write(self, path: pathlib.Path, mark: int, averages: list[dict[Path, Any]]) -> None:
         if self._writer is None:
             self._writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
             _folder.writers[self._writer] = self._folder
@@ -184,14 +207,10 @@ class Tracker:
             for index, average in enumerate(averages)
         }
         self._writer.save(
-            _folder.snapshot_path(self._folder, step),
+            path,
+            force=True,  # Over what a killed save left.
             args=ocp.args.PyTreeSave(item),  # pyright: ignore
             custom_metadata={"mark": mark},
         )
         if (3, 12) <= sys.version_info < (3, 12, 3):  # These start no thread while a program exits.
             self.wait()
-
-
-def _barrier(name: str) -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices(f"ema_jax.posthoc.{name}")

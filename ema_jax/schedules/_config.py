@@ -1,5 +1,6 @@
 """Schedules as JSON. The names and arguments here are a stored format."""
 
+import copyreg
 from collections.abc import Mapping
 from typing import Any
 
@@ -59,3 +60,14 @@ def from_config(config: Mapping[str, Any]) -> Schedule:
         return _FACTORIES[arguments.pop("name")](**arguments)
     except TypeError as error:
         raise ValueError(f"{config!r} has the wrong arguments: {error}") from None
+
+
+def remake(name: str, arguments: tuple[tuple[str, Any], ...]) -> Schedule:
+    """The schedule that a pickle describes. Pickles name this function, so it stays here."""
+    if name == "function":
+        return as_schedule(arguments[0][1])
+    return _FACTORIES[name](**dict(arguments))
+
+
+# A schedule's formula is a closure, so it is pickled as the call that made it.
+copyreg.pickle(Schedule, lambda schedule: (remake, (schedule._name, schedule._arguments)))

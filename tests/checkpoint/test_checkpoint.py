@@ -129,3 +129,21 @@ def test_bad_input_writes_nothing(tmp_path, call, message):
         call(tmp_path / "w")
     assert os.listdir(tmp_path) == ["w"]
     chex.assert_trees_all_equal(checkpoint.load(tmp_path / "w"), {"w": W})
+
+
+@pytest.mark.parametrize("renames", [0, 1])
+def test_ctrl_c_during_an_export_leaves_a_pair(tmp_path, monkeypatch, renames):
+    old, calls, replace = make_state(), iter(range(9)), os.replace
+    new = trained(old, 1)
+    checkpoint.export(tmp_path / "run", old)
+
+    def interrupted(*paths):
+        if next(calls) == renames:
+            raise KeyboardInterrupt
+        replace(*paths)
+
+    monkeypatch.setattr(os, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        checkpoint.export(tmp_path / "run", new)
+    resumed = checkpoint.resume(tmp_path / "run", old)
+    chex.assert_trees_all_equal(resumed.ema_variables, (new if renames else old).ema_variables)

@@ -131,6 +131,40 @@ def test_load_ema_from_nnx(tmp_path):
     np.testing.assert_array_equal(load_ema(path)["first"]["kernel"], expected["first"]["kernel"])
 
 
+def test_a_misplaced_average_in_nnx_is_refused(tmp_path):
+    optimizer = nnx.Optimizer(test_nnx.Model(), optax.chain(ema(), optax.adam(0.1)), wrt=nnx.Param)
+    with pytest.raises(ValueError, match="misplaced"):
+        load_ema(saved(tmp_path / "c", nnx.state(optimizer)))
+
+
+def test_statistics_that_may_follow_another_average_warn(tmp_path):
+    tx = optax.named_chain(("sgd", optax.sgd(0.1)), ("fast", ema(0.5)), ("slow", ema()))
+    path = saved(tmp_path / "c", trained(make_state(tx, ema_name="fast"), 1))
+    with pytest.warns(UserWarning, match="may be 'fast', not 'slow'.*recompute_batch_stats"):
+        load_ema(path, name="slow", collections=True)
+
+
+def test_the_variables_of_a_state_with_statistics_of_its_own(tmp_path):
+    class Own(train_state.TrainState):
+        batch_stats: dict
+
+    state = trained(make_state(ema_collections=()), 2)
+    own = Own(2, None, state.params, None, state.opt_state, state.collections["batch_stats"])
+    loaded = load_ema(saved(tmp_path / "c", own), collections=True)
+    chex.assert_trees_all_equal(loaded, state.ema_variables)
+
+
+@pytest.mark.parametrize("make", [nnx.Optimizer, ema_jax.nnx.Optimizer])
+def test_the_variables_of_nnxs_pure_dicts(tmp_path, make):
+    model, kinds = test_nnx.Model(), (nnx.Param, nnx.BatchStat)
+    optimizer = make(model, test_nnx.sgd_ema(), wrt=nnx.Param)
+    test_nnx.train_step(model, optimizer)
+    states = {"model": nnx.state(model, kinds), "optimizer": nnx.state(optimizer)}
+    path = saved(tmp_path / "c", {key: nnx.to_pure_dict(x) for key, x in states.items()})
+    expected = test_nnx.values(ema_jax.nnx.ema_model(model, optimizer))
+    chex.assert_trees_all_equal(load_ema(path, collections=True), expected)
+
+
 def test_a_run_saved_without_an_average_gains_one(tmp_path):
     adam, params = optax.adam(0.1), make_state().params
     old = train_state.TrainState.create(apply_fn=None, params=params, tx=adam)

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -220,6 +221,37 @@ def test_a_rollback_never_mixes_histories(tmp_path, caplog, fork, saves, expecte
         assert miss(rebuild(tmp_path, power(0.1), step).params, power(0.1), step) < 1e-5
 
 
+@pytest.mark.parametrize("shift", [0, 1])
+@pytest.mark.parametrize(("restores", "expected"), [(True, [0, 20, 40, 60]), (False, [0, 10])])
+def test_a_restarted_script_saves_at_step_0(tmp_path, shift, restores, expected):
+    first = Tracker(tmp_path)
+    first.save(start(first)[1])
+    carry = advance(first, start(first), WALK[:40], [20, 40])
+    with Tracker(tmp_path) as second:
+        params = jax.tree.map(lambda x: x + shift, first_params())
+        anew = params, second.transform.init(params)
+        second.save(anew[1])
+        second.wait()
+        assert _folder.saved_steps(tmp_path) == [0, 20, 40]
+        advance(second, carry if restores else anew, WALK[40:60], [10, 60])
+    assert _folder.saved_steps(tmp_path) == expected
+    assert (tmp_path / "abandoned").exists() != restores
+    assert not (tmp_path / "undecided").exists()
+    assert rebuild(tmp_path, power(0.1), 0).params["w"][0] == (0 if restores else shift)
+
+
+def test_leaving_the_block_raises_a_failed_save(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError("a read-only folder")
+
+    with pytest.raises(PermissionError, match="read-only"), Tracker(tmp_path) as tracker:
+        tracker.save(start(tracker)[1])
+        tracker.wait()
+        monkeypatch.setattr(os, "rename", refuse)  # Orbax's last act, in the background.
+        advance(tracker, start(tracker), WALK[:1], [1])
+    assert _folder.saved_steps(tmp_path) == [0]
+
+
 PROGRAM = """
 import os, signal, sys
 import jax.numpy as jnp
@@ -297,7 +329,6 @@ def test_bad_input(run, tmp_path):
         (lambda: new.save(optax.chain(new.transform, optax.sgd(1)).init(params)), "misplaced"),
         (lambda: Tracker(tmp_path, skip_nonfinite=True), "apply_if_finite"),
         (lambda: Tracker(tmp_path, [lambda step: 0.9]), "no config"),
-        (lambda: Tracker("gs://bucket/run"), "URL"),
         (lambda: rebuild(folder, 0.9, 50), r"nearest are \[20, 40, 60, 80\]"),
         (lambda: rebuild(folder, 0.9, like={"v": 1.0}), "`like` does not"),
         (lambda: rebuild(tmp_path / "later", 0.9), "version 2.*Upgrade"),

@@ -1,5 +1,8 @@
+import functools
 import json
 import math
+import operator
+import pickle
 from decimal import Decimal, getcontext
 
 import jax
@@ -8,6 +11,7 @@ import numpy as np
 import optax
 import pytest
 
+from ema_jax import presets
 from ema_jax import schedules as s
 
 getcontext().prec = 60
@@ -141,3 +145,16 @@ def test_a_traced_decay_out_of_range_is_nan():
 def test_bad_arguments(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def test_schedules_pickle():
+    wrapped = s.every(2, functools.partial(operator.mul, 0.1))
+    for schedule in [
+        *(schedule for schedule, _ in CASES),
+        presets.ema_pytorch().schedule,
+        presets.timm(min_decay=0.5).schedule,
+        wrapped,
+    ]:
+        copy = pickle.loads(pickle.dumps(schedule))
+        assert copy == schedule or schedule is wrapped
+        np.testing.assert_array_equal(copy.rate(np.arange(9)), schedule.rate(np.arange(9)))
