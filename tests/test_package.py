@@ -50,8 +50,8 @@ def test_names_and_signatures_are_pinned():
     [
         ("demo", "seed steps decay output"),
         ("horizon", "steps decay sigma-rel swa schedule flat start-step every plot"),
-        ("average", "output weights last"),
-        ("rebuild", "decay sigma-rel swa schedule flat step output"),
+        ("average", "output format dtype item weights until every last best metric mode"),
+        ("rebuild", "decay sigma-rel swa schedule flat step item tracked output"),
         ("inspect", ""),
     ],
 )

@@ -1,6 +1,7 @@
 """Two real processes on loopback. Run as a module, this file is one of them."""
 
 import pathlib
+import shutil
 import socket
 import subprocess
 import sys
@@ -59,6 +60,21 @@ def work(process, address, folder):
     checkpoint.export(folder / "run", state)
     loaded = checkpoint.load_ema(folder / "orbax", state.params, name="ema")
     assert (loaded["w"] == state.ema_params["w"]).all()
+
+    # The other process's chunks are made unreadable, in a copy for each.
+    for name, scale in (("a", 1), ("b", 3)):
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)) as checkpointer:
+            checkpointer.save(folder / name, {"w": state.params["w"] * scale})
+        own = shutil.copytree(folder / name, folder / f"{name}{process}")
+        for chunk in (0, 1) if process else (2, 3):
+            assert (own / f"w/{chunk}.0").exists()
+            (own / f"w/{chunk}.0").write_text("unreadable")
+    like = {"w": state.params["w"]}
+    mean = checkpoint.average([folder / f"{name}{process}" for name in "ab"], like=like)
+    assert mean["w"].sharding == like["w"].sharding
+    assert abs(mean["w"] - 2 * like["w"]).max() < 1e-5
+    checkpoint.write_average(folder / "mean", [folder / "a", folder / "b"], format="orbax")
+    assert (checkpoint.load(folder / "mean", like)["w"] == mean["w"]).all()
 
 
 @pytest.mark.slow

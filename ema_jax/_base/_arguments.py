@@ -84,6 +84,13 @@ def choice(name: str, value: str, *options: str) -> str:
     return value
 
 
+def one_number(score: Any) -> float:
+    """What a user's `evaluate` returned."""
+    if np.ndim(score) or not hasattr(score, "__float__"):
+        raise TypeError(f"`evaluate` must return one number, but returned {score!r}.")
+    return float(score)
+
+
 def array_leaf(path: Path, leaf: Any) -> Any:
     """A tree's leaf, if it is an array or a number."""
     if not isinstance(leaf, ARRAY_TYPES):

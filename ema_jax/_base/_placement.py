@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -118,6 +118,15 @@ def wait_for_processes(name: str) -> None:
     """Returns once every process has got here."""
     if jax.process_count() > 1:
         multihost_utils.sync_global_devices(f"ema_jax.{name}")
+
+
+def in_first_process(action: Callable[[], None]) -> None:
+    """Acts in one process, while the others wait."""
+    try:
+        if jax.process_index() == 0:
+            action()
+    finally:
+        wait_for_processes("first")
 
 
 _traced_weights = contextvars.ContextVar[Mapping[Path, Any]]("traced_weights")

@@ -1,20 +1,23 @@
-"""A model on disk: one safetensors file, or shards and their index. The library checks headers."""
+"""The safetensors format: one file, or shards and their index."""
 
-import dataclasses
 import json
 import math
+import operator
 import pathlib
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from ema_jax._base import Path, path_of
-from ema_jax._storage._atomic import PathLike
-from ema_jax._storage._source import Box, Leaf, Source
+from ema_jax._base import Path, name_of, path_of
+from ema_jax._storage._boxes import Box, runs, whole
+from ema_jax._storage._location import Location
+from ema_jax._storage._mix import Mix
+from ema_jax._storage._packed import Packed, open_file
+from ema_jax._storage._source import Source
 
 _DTYPES = {
     "BOOL": jnp.dtype(bool),
@@ -32,71 +35,33 @@ _DTYPES = {
         for size in (1, 2, 4, 8)
     },
 }
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_MAX_HEADER = 100_000_000  # The format's own limit.
 
 
-@dataclasses.dataclass(frozen=True)
-class _Tensor:
-    file: pathlib.Path
-    offset: int
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    def read(self, box: Box = ()) -> np.ndarray:
-        # The library's NumPy reader has no fp8, and its memory map grows with each open file.
-        flat = np.fromfile(self.file, self.dtype, math.prod(self.shape), offset=self.offset)
-        return flat.reshape(self.shape)[*box, ...]
-
-
-class ModelFiles(NamedTuple):
-    source: Source  # Its path is the one file, or the index.
-    shards: dict[pathlib.Path, list[Path]]  # Each file's leaves.
-    metadata: dict[str, str]
-
-
-def model_files(folder: pathlib.Path) -> list[pathlib.Path]:
-    """A folder's index files or, if it has none, its safetensors files."""
-    indexes = sorted(folder.glob("[!.]*.safetensors.index.json"))
-    return indexes or sorted(folder.glob("[!.]*.safetensors"))
-
-
-def open_model(path: PathLike) -> ModelFiles:
-    """Reads the headers of a file, of an index's shards, or of a folder's one model."""
-    path = pathlib.Path(path)
-    if path.is_dir():
-        found = model_files(path)
-        if len(found) != 1:
-            raise ValueError(
-                f"The folder {path} holds {len(found)} safetensors models, not one. Name a file "
-                "(or, for `ema-jax average`, choose the latest with --last)."
-            )
-        path = found[0]
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no file {path}.")
-    if path.suffix != ".json":
-        return _joined(path, {path: _headers(path)})
-
+def open_index(path: Location) -> Source:
+    """A sharded model."""
     homes = _weight_map(path)
-    shards = {name: _headers(path.parent / name) for name in sorted(set(homes.values()))}
-    listed = {(key, name) for name, (tensors, _) in shards.items() for key in tensors}
+    shards = {name: open_safetensors(path.parent / name) for name in sorted(set(homes.values()))}
+    listed = {(name_of(key), name) for name, shard in shards.items() for key in shard.leaves}
     if differing := sorted(listed ^ set(homes.items())):
         key, shard = differing[0]
         raise ValueError(
             f"The index {path} and the shard {shard} disagree about {key!r}. "
             "Use the index that was saved with these shards."
         )
-    return _joined(path, {path.parent / name: shard for name, shard in shards.items()})
+    return Source(
+        path,
+        {key: leaf for shard in shards.values() for key, leaf in shard.leaves.items()},
+        shards={shard.path: list(shard.leaves) for shard in shards.values()},
+        metadata={key: text for shard in shards.values() for key, text in shard.metadata.items()},
+    )
 
 
-def _joined(path: pathlib.Path, files: dict[pathlib.Path, Any]) -> ModelFiles:
-    leaves = {path_of(key): x for tensors, _ in files.values() for key, x in tensors.items()}
-    shards = {file: list(map(path_of, tensors)) for file, (tensors, _) in files.items()}
-    metadata = {key: text for _, each in files.values() for key, text in each.items()}
-    return ModelFiles(Source(path, leaves), shards, metadata)
-
-
-def _weight_map(path: pathlib.Path) -> dict[str, str]:
+def _weight_map(path: Location) -> dict[str, str]:
     try:
-        homes = json.loads(path.read_bytes())["weight_map"]
+        with open_file(path)[0] as file:
+            homes = json.load(file)["weight_map"]
         if all(pathlib.Path(name).name == name for name in homes.values()):
             return homes
     except (ValueError, LookupError, TypeError, AttributeError):
@@ -106,36 +71,91 @@ def _weight_map(path: pathlib.Path) -> dict[str, str]:
     )
 
 
-def _headers(path: pathlib.Path) -> tuple[dict[str, Leaf], dict[str, str]]:
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no file {path}.")
+def open_safetensors(path: Location) -> Source:
+    """One file. The library's own reader takes only local files, and no fp8 for NumPy."""
     try:
-        with safetensors.safe_open(path, "numpy") as file:
-            parts = {key: file.get_slice(key) for key in file.offset_keys()}
-            layout = {key: (tuple(p.get_shape()), p.get_dtype()) for key, p in parts.items()}
-            metadata = file.metadata() or {}
-    except safetensors.SafetensorError as error:
+        layout, metadata = _header(path)
+        if odd := [(key, code) for key, (_, _, code) in layout.items() if code not in _DTYPES]:
+            raise NotImplementedError(*odd[0])
+        leaves = {
+            path_of(key): Packed(path, [span], shape, _DTYPES[code])
+            for key, (span, shape, code) in sorted(layout.items())
+        }
+    except NotImplementedError as error:
+        key, code = error.args
+        raise ValueError(
+            f"{key!r} in {path} is {code}, which is not supported. Widen it."
+        ) from None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(
             f"{path} is not a whole safetensors file ({error}). Fetch it again if it was cut "
             "short, or convert it if it is of another format."
         ) from None
-    tensors, offset = {}, path.stat().st_size  # The format packs tensors up to the file's end.
-    for key, (shape, code) in reversed(layout.items()):
-        if code not in _DTYPES:
-            raise ValueError(f"{key!r} in {path} is {code}, which is not supported. Widen it.")
-        offset -= math.prod(shape) * _DTYPES[code].itemsize
-        tensors[key] = _Tensor(path, offset, shape, _DTYPES[code])
-    return dict(sorted(tensors.items())), metadata
+    return Source(path, leaves, shards={path: list(leaves)}, metadata=metadata)
+
+
+def _header(path: Location) -> tuple[dict[str, Any], dict[str, str]]:
+    """Each tensor's span, shape and dtype code, and the metadata."""
+    file, size = open_file(path)
+    with file:
+        start = 8 + int.from_bytes(file.read(8), "little")
+        if start > min(size, _MAX_HEADER):
+            raise ValueError("it has no header")
+        header = json.loads(file.read(start - 8).decode())
+    metadata, layout, end = dict(header.pop("__metadata__", None) or {}), {}, 0
+    for key, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        begin, stop = map(operator.index, entry["data_offsets"])
+        if begin != end:
+            raise ValueError("its tensors overlap or leave a gap")
+        shape, end = tuple(map(operator.index, entry["shape"])), stop
+        layout[key] = (start + begin, stop - begin), shape, entry["dtype"]
+    if start + end != size:
+        raise ValueError(f"it has {size:,} bytes, and should have {start + end:,}")
+    return layout, metadata
+
+
+def stream_safetensors(
+    file: pathlib.Path, mix: Mix, paths: Iterable[Path], metadata: Mapping[str, str]
+) -> None:
+    """Writes these leaves of a mix, piece by piece. The caller makes that atomic."""
+    layouts = {path: mix.layouts[path] for path in paths}
+    header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
+    offsets, end = {}, 0
+    for path in sorted(layouts, key=lambda path: -layouts[path].dtype.itemsize):  # To align them.
+        shape, dtype = layouts[path].shape, layouts[path].dtype
+        _check(name_of(path), dtype)
+        if name_of(path) in header:
+            raise ValueError(f"Two paths give the key {name_of(path)!r}. Rename one of them.")
+        offsets[path], end = end, end + math.prod(shape) * dtype.itemsize
+        span = offsets[path], end
+        header[name_of(path)] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    file.write_bytes(len(text).to_bytes(8, "little") + text)
+
+    def write(path: Path, _: Box, box: Box, results: list[np.ndarray]) -> None:
+        (array,), (starts, length) = results, runs(box, layouts[path].shape)
+        rows = np.ascontiguousarray(array).reshape(len(starts), length).view(np.uint8)
+        with file.open("r+b") as handle:
+            for start, row in zip(starts, rows, strict=True):
+                handle.seek(8 + len(text) + offsets[path] + start * array.itemsize)
+                handle.write(row.data)
+
+    mix.run([(path, whole(layouts[path].shape)) for path in offsets], write)
+
+
+def _check(key: str, dtype: np.dtype) -> None:
+    if dtype not in _CODES or key == "__metadata__":
+        raise ValueError(
+            f"safetensors cannot hold the leaf {key!r} of dtype {dtype}. "
+            "Cast it, rename it or leave it out."
+        )
 
 
 def write_file(path: pathlib.Path, tensors: Mapping[str, Any], metadata: dict[str, str]) -> None:
-    """Writes one file. The caller makes that atomic."""
+    """Writes arrays that are in memory. The caller makes that atomic."""
     for key, tensor in tensors.items():
-        if tensor.dtype not in _DTYPES.values() or key == "__metadata__":
-            raise ValueError(
-                f"safetensors cannot hold the leaf {key!r} of dtype {tensor.dtype}. "
-                "Cast it, rename it or leave it out."
-            )
+        _check(key, tensor.dtype)
     # The library writes raw memory, so a transposed view would come back scrambled.
     contiguous = {key: np.asarray(tensor, order="C") for key, tensor in tensors.items()}
     try:

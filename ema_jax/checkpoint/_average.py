@@ -1,94 +1,130 @@
-"""The mean of saved models, one tensor at a time."""
+"""The mean of saved models."""
 
-import os
-import pathlib
-import shutil
 from collections.abc import Iterable, Sequence
+from typing import Any, Literal
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from tqdm import tqdm
+from jax.typing import DTypeLike
 
-from ema_jax._base import Path, PyTree, name_of
+from ema_jax._base import PyTree, choice, in_first_process
 from ema_jax._storage import (
-    Leaf,
     Mix,
-    ModelFiles,
     PathLike,
-    open_model,
-    replacing,
-    to_tree,
-    write_file,
+    Source,
+    check_output,
+    finished_steps,
+    location,
+    read_trees,
+    write_mix,
 )
+from ema_jax.checkpoint._inputs import check_alike, open_models
+from ema_jax.checkpoint._products import refuse_quantised, warn_of_lora
 
 
-def average(paths: Iterable[PathLike], weights: Sequence[float] | None = None) -> PyTree:
-    """The mean of safetensors models, as `load` would return it.
+def steps(directory: PathLike) -> dict[Any, Any]:
+    """A run's finished checkpoints as `{step: path}`, in order.
 
-    Sums are in float64, and dtypes are kept. Integers and bools come from the last model. Memory
-    does not grow with the number of models.
+    It knows the folders of Orbax's managers, of Flax and of Hugging Face's trainer, and numbered
+    safetensors files. Names whose order is in doubt are refused.
+    """
+    return finished_steps(location(directory))
+
+
+def average(
+    paths: Iterable[PathLike],
+    weights: Sequence[float] | None = None,
+    *,
+    like: PyTree = None,
+    item: str | None = None,
+    dtype: DTypeLike | None = None,
+) -> PyTree:
+    """The mean of saved models, as `load` would return it.
+
+    Sums are in float64. Integers and bools come from the last model. Memory does not grow with the
+    number of models.
 
     Args:
-        paths: Files, sharded models' indexes, or folders that hold one model each.
-        weights: How much each counts, if not equally. They are scaled to sum to 1.
+        paths: Orbax checkpoints, Flax's msgpack files, safetensors files or model folders.
+        weights: How much each counts, if not equally. They are scaled to sum to 1, and some may
+            be negative.
+        like: A tree whose structure, dtypes and sharding the result takes. Each process reads
+            only its own shards.
+        item: The path of the part to average, such as `"state/params"`. Without it, a training
+            state gives its weights, with its statistics if it has some.
+        dtype: What to give floating leaves in, if not as they are stored.
     """
-    mix = _opened(paths, weights)[1]
-    leaves = tqdm(mix.last.leaves, "Averaging", unit="tensor", disable=None, leave=False)
-    return to_tree({path: mix.read(path)[0] for path in leaves}, mix.last, None)
+    return mean_tree(open_models(paths, item, like), weights, like, dtype)
 
 
 def write_average(
-    paths: Iterable[PathLike], weights: Sequence[float] | None, output: pathlib.Path
+    output: PathLike,
+    paths: Iterable[PathLike],
+    weights: Sequence[float] | None = None,
+    *,
+    item: str | None = None,
+    dtype: DTypeLike | None = None,
+    format: Literal["safetensors", "orbax"] = "safetensors",
 ) -> None:
-    """Writes the mean with the last model's metadata and, unless `output` is a file, its shards."""
-    models, mix = _opened(paths, weights)
-    last = models[-1]
-    inputs = {file for model in models for file in (model.source.path, *model.shards)}
-    if output.exists() and any(output.samefile(p) for file in inputs for p in (file, file.parent)):
-        raise ValueError(f"The output {output} is also an input. Choose another name.")
-    as_shards = last.source.path.suffix == ".json" and output.suffix != ".safetensors"
-    if output.is_dir() and (not as_shards or any(output.iterdir())):
-        raise ValueError(f"The output {output} is a folder that exists. Choose another name.")
+    """Writes `average` to `output`, piece by piece and atomically, in under 600 MB of memory.
 
-    def means(leaves: Iterable[Path]) -> dict[str, np.ndarray]:
-        bar = tqdm(leaves, "Averaging", unit="tensor", leave=False, disable=None)
-        return {name_of(path): mix.read(path)[0] for path in bar}
-
-    with replacing(output) as (draft,):
-        if not as_shards:
-            return write_file(draft, means(mix.last.leaves), last.metadata)
-        draft.mkdir()
-        shutil.copyfile(last.source.path, draft / last.source.path.name)
-        for shard, leaves in last.shards.items():
-            write_file(draft / shard.name, means(leaves), last.metadata)
+    Args:
+        output: A file. If it ends in `/`, or the models are sharded and it does not end in
+            `.safetensors`, it is a new model folder, with the last model's config and tokenizer.
+        paths: As for `average`.
+        weights: As for `average`.
+        item: As for `average`.
+        dtype: As for `average`.
+        format: `"orbax"` makes `output` a checkpoint that plain Orbax restores.
+    """
+    choice("format", format, "safetensors", "orbax")
+    dtype = _floating(dtype)
+    sources = open_models(paths, item)
+    check_output(output, sources)
+    mix = _mean(sources, weights, dtype)
+    in_first_process(lambda: write_mix(output, mix, format, dtype))
 
 
-def _opened(
-    paths: Iterable[PathLike], weights: Sequence[float] | None
-) -> tuple[list[ModelFiles], Mix]:
-    """Checks everything before any tensor is read."""
-    if isinstance(paths, str | os.PathLike):
-        raise TypeError(f"`paths` must be a list of paths, but is the one path {paths}.")
-    models = [open_model(path) for path in paths]
-    if not models:
-        raise ValueError("There is nothing to average. Give at least one file.")
-    shares = np.ones(len(models)) if weights is None else np.asarray(weights, np.float64)
-    if shares.shape != (len(models),) or (shares < 0).any() or not 0 < shares.sum() < np.inf:
+def mean_tree(
+    sources: list[Source], weights: Sequence[float] | None, like: PyTree, dtype: DTypeLike | None
+) -> PyTree:
+    """`average`, of models that are open."""
+    dtype = _floating(dtype)
+    if dtype is not None and like is not None:
+        raise ValueError("`like` gives the dtypes. Drop `dtype`, or cast `like`.")
+    if like is None:
+        return next(read_trees(_mean(sources, weights, dtype), None))
+    # As wide as the widest of `like`, so that no digits are lost on the way there.
+    kinds = {
+        jnp.dtype(x.dtype) for x in jax.tree.leaves(like) if _is_real(getattr(x, "dtype", int))
+    }
+    kinds |= {x.dtype for each in sources for x in each.leaves.values() if _is_real(x.dtype)}
+    if len(kinds) > 1:
+        dtype = np.dtype(np.float64 if np.dtype(np.float64) in kinds else np.float32)
+    return next(read_trees(_mean(sources, weights, dtype), like))
+
+
+def _mean(sources: list[Source], weights: Sequence[float] | None, dtype: np.dtype | None) -> Mix:
+    """Checks everything that can be checked before the sum."""
+    shares = np.ones(len(sources)) if weights is None else np.asarray(weights, np.float64)
+    if shares.shape != (len(sources),) or not 1e-12 * abs(shares).sum() < shares.sum() < np.inf:
         raise ValueError(
-            f"The weights {shares.tolist()} do not suit {len(models)} models. "
-            "Give each one finite weight of 0 or more, and not all 0."
+            f"The weights {shares.tolist()} do not suit {len(sources)} models. "
+            "Give each one finite weight, with a sum above 0."
         )
-    first, *others = sources = [model.source for model in models]
-    for other in others:
-        for path in sorted(first.leaves.keys() | other.leaves.keys()):
-            kinds = [_described(each.leaves.get(path)) for each in (first, other)]
-            if kinds[0] != kinds[1]:
-                raise ValueError(
-                    f"{name_of(path)!r} is {kinds[0]} in {first.path} but {kinds[1]} in "
-                    f"{other.path}. Average checkpoints of one model, and give a sharded one by "
-                    "its index."
-                )
-    return models, Mix(sources, [shares / shares.sum()])
+    shares = shares / shares.sum()
+    check_alike(sources, may_cast=dtype is not None)
+    refuse_quantised(sources)
+    warn_of_lora(sources, shares)
+    return Mix(sources, [shares], lambda x: dtype if dtype is not None and _is_real(x) else x)
 
 
-def _described(leaf: Leaf | None) -> str:
-    return "missing" if leaf is None else f"{leaf.dtype}{list(leaf.shape)}"
+def _is_real(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def _floating(dtype: DTypeLike | None) -> np.dtype | None:
+    if dtype is not None and not (_is_real(dtype) and jnp.dtype(dtype).itemsize > 1):
+        raise ValueError(f"`dtype` must be bfloat16, float16, float32 or float64, not {dtype}.")
+    return None if dtype is None else jnp.dtype(dtype)

@@ -3,13 +3,22 @@
 import os
 from typing import TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ema_jax._base import PyTree, placed_like, to_numpy, wait_for_processes
-from ema_jax._storage import PathLike, flattened, open_model, read_tree, replacing, write_file
+from ema_jax._base import PyTree, in_first_process, placed_like, to_numpy
+from ema_jax._storage import (
+    PathLike,
+    check_is_file,
+    flattened,
+    names_a_folder,
+    open_model,
+    read_tree,
+    replacing,
+    write_file,
+)
 from ema_jax._train_state import TrainState
+from ema_jax.checkpoint._inputs import as_far_as
 
 State = TypeVar("State", bound=TrainState)
 
@@ -19,18 +28,18 @@ def save(path: PathLike, tree: PyTree) -> None:
 
     The write is atomic. With several processes, all call this and the first writes.
     """
-    write_together({path: flattened(tree)}, {})
+    _write_together({path: flattened(tree)}, {})
 
 
 def load(path: PathLike, like: PyTree = None) -> PyTree:
-    """Reads a safetensors file, a sharded model's index, or a folder that holds one model.
+    """Reads one model, in any format that `average` takes.
 
     Args:
         path: What to read.
         like: A tree of arrays, or from `jax.eval_shape`, whose structure, dtypes and sharding the
             result takes. Without it, the result is nested dicts of NumPy arrays.
     """
-    return read_tree(open_model(path).source, like)
+    return read_tree(as_far_as(like, open_model(path)), like)
 
 
 def export(prefix: PathLike, state: TrainState) -> None:
@@ -44,12 +53,17 @@ def export(prefix: PathLike, state: TrainState) -> None:
             f"export takes an ema_jax.TrainState, not {type(state)}. "
             "For any other tree of weights, use checkpoint.save."
         )
+    if names_a_folder(prefix) or os.path.basename(prefix) in ("", ".", ".."):
+        raise ValueError(
+            f"The prefix {os.fspath(prefix)!r} is a folder, so the files would be hidden. "
+            "Add a name, as in 'folder/model'."
+        )
     if jnp.ndim(state.step):
         raise ValueError("This state is replicated. Pass flax.jax_utils.unreplicate(state).")
     steps = {"step": state.step, "ema_step": state._ema_state().ema_step}
     trees = map(flattened, (state.ema_variables, state.variables))
     metadata = {name: str(to_numpy(step)) for name, step in steps.items()}
-    write_together(dict(zip(_pair(prefix), trees, strict=True)), metadata)
+    _write_together(dict(zip(_pair(prefix), trees, strict=True)), metadata)
 
 
 def resume(prefix: PathLike, state: State) -> State:
@@ -61,27 +75,29 @@ def resume(prefix: PathLike, state: State) -> State:
     steps = averaged.metadata
     if steps != original.metadata or not steps.keys() >= {"step", "ema_step"}:
         raise ValueError(
-            f"{averaged.source.path} and {original.source.path} are not one exported pair: their "
+            f"{averaged.path} and {original.path} are not one exported pair: their "
             "steps are missing or differ. Use checkpoint.load and state.set_ema."
         )
-    variables = read_tree(original.source, state.variables)
+    variables = read_tree(original, state.variables)
     collections = {name: variables.pop(name) for name in state.collections}
     return state.replace(
         step=placed_like(np.int32(steps["step"]), state.step),
         params=variables if len(variables) > 1 else variables["params"],  # fp8 has two parts.
         collections=collections,
-    ).set_ema(read_tree(averaged.source, state.variables), step=int(steps["ema_step"]))
+    ).set_ema(read_tree(averaged, state.variables), step=int(steps["ema_step"]))
 
 
-def write_together(files: dict[PathLike, dict[str, np.ndarray]], metadata: dict[str, str]) -> None:
+def _write_together(files: dict[PathLike, dict[str, np.ndarray]], metadata: dict[str, str]) -> None:
     """No file is replaced until all are written."""
-    try:
-        if jax.process_index() == 0:
-            with replacing(*files) as drafts:
-                for draft, arrays in zip(drafts, files.values(), strict=True):
-                    write_file(draft, arrays, metadata)
-    finally:
-        wait_for_processes("written")
+    for path in files:
+        check_is_file(path)
+
+    def write() -> None:
+        with replacing(*files) as drafts:
+            for draft, arrays in zip(drafts, files.values(), strict=True):
+                write_file(draft, arrays, metadata)
+
+    in_first_process(write)
 
 
 def _pair(prefix: PathLike) -> list[PathLike]:

@@ -1,17 +1,26 @@
 """Reading the average in an Orbax checkpoint, with no knowledge of its optimizer."""
 
 import itertools
-import pathlib
-from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from ema_jax._base import Path, PyTree, by_path, is_hole, name_of, nodes_along, some_names, warn
 from ema_jax._optax import averages_in, find, read_state, warn_if_stale
 from ema_jax._state import fields, is_switch
-from ema_jax._storage import Leaf, PathLike, Source, orbax_items, orbax_tree, read_tree
-
-_WEIGHTS = "params", "model"
+from ema_jax._storage import (
+    WEIGHTS,
+    Leaf,
+    Location,
+    PathLike,
+    Source,
+    absolute,
+    finished_steps,
+    location,
+    names_in,
+    orbax_tree,
+    read_tree,
+    unboxed,
+)
 
 
 def load_ema(
@@ -44,10 +53,10 @@ def load_ema(
     leaves = stored.variables(folder) if collections else stored.weights()
     if check_order:
         stored.warn_of_doubts(collections)
-    source = Source(folder, _unboxed(leaves, but=by_path(like)), stored.holes)
+    source = Source(folder, unboxed(leaves), stored.holes)
     result = read_tree(source, like)
-    lacking = by_path(like).items()
-    if kept := [path for path, x in lacking if path not in source.leaves and hasattr(x, "shape")]:
+    lacking = [path for path, x in by_path(like).items() if hasattr(x, "shape")]
+    if kept := [path for path in lacking if path not in leaves and path not in source.leaves]:
         warn(
             f"{folder} holds no weights for the masked {some_names(kept)}, so `like` gave them. "
             "If they were trained, `like` must be the trained weights."
@@ -55,15 +64,23 @@ def load_ema(
     return result
 
 
-def open_run_state(path: PathLike) -> tuple[pathlib.Path, PyTree]:
+def open_run_state(path: PathLike) -> tuple[Location, PyTree]:
     """The item that holds an average: its folder, and its tree beside the items with weights."""
-    items = orbax_items(path)
+    path = absolute(location(path))
+    if not path.is_dir():
+        raise FileNotFoundError(f"There is no folder {path}, as an Orbax checkpoint would be.")
+    latest = [path, *finished_steps(path).values()][-1]
+    folders = [latest, *(latest / name for name in names_in(latest))]
+    folders = [folder for folder in folders if (folder / "_METADATA").exists()]
+    if not folders:
+        raise ValueError(f"{path} holds no Orbax checkpoint. Give the folder that Orbax wrote.")
+    items = {folder: orbax_tree(folder) for folder in folders}
     holders = [folder for folder, tree in items.items() if any(averages_in(tree))] or [*items][:1]
     if len(holders) > 1:
         raise ValueError(f"Several items hold an average. Give one, such as {holders[0]}.")
     (folder,), tree = holders, {"opt_state": items[holders[0]]}
     if (folder.parent / "_CHECKPOINT_METADATA").exists():  # As `ocp.args.Composite` saves them.
-        beside = {folder.parent / key for key in (*_WEIGHTS, "batch_stats")} - {folder}
+        beside = {folder.parent / key for key in (*WEIGHTS, "batch_stats")} - {folder}
         tree |= {item.name: orbax_tree(item) for item in beside if (item / "_METADATA").exists()}
     return folder, tree
 
@@ -85,7 +102,7 @@ class StoredAverage:
         """The averaged leaves, and the live ones in place of those that were masked."""
         return self.live | self.averaged
 
-    def variables(self, folder: pathlib.Path) -> dict[Path, Leaf]:
+    def variables(self, folder: Location) -> dict[Path, Leaf]:
         """The weights, with the model's other variables."""
         weights, followed = self.weights(), self._nearest("ema_collections")
         for state in self._ancestors:
@@ -136,7 +153,7 @@ class StoredAverage:
 
     def _live(self, wanted: Collection[Path]) -> dict[Path, Leaf]:
         """The nearest saved weights that have every averaged leaf, as far as they are `wanted`."""
-        for parent, key in itertools.product(self._ancestors, _WEIGHTS):
+        for parent, key in itertools.product(self._ancestors, WEIGHTS):
             live = self._leaves(parent.get(key))
             if live and self.averaged.keys() <= live.keys():
                 return {
@@ -149,13 +166,3 @@ class StoredAverage:
             path[:-1] if self._is_nnx and path[-1:] == ("value",) else path: leaf
             for path, leaf in by_path(node, holes=holes).items()
         }
-
-
-def _unboxed(leaves: dict[Path, Any], but: Collection[Path] = ()) -> dict[Path, Any]:
-    """Orbax stores the array in a Flax box under 'value', with nothing beside it."""
-    under = Counter(path[:n] for path in leaves for n in range(1, len(path)))
-
-    def is_boxed(path: Path) -> bool:
-        return path[-1:] == ("value",) and under[path[:-1]] == 1 and path not in but
-
-    return {path[:-1] if is_boxed(path) else path: leaf for path, leaf in leaves.items()}

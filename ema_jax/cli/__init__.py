@@ -1,5 +1,7 @@
 """The `ema-jax` command."""
 
+import jax
+
 import argparse
 import logging
 import sys
@@ -20,12 +22,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     arguments = parser.parse_args(argv)
+    if arguments.run is not _demo.run:
+        jax.config.update("jax_platforms", "cpu")  # The accelerator may be a training job's.
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns about its internals.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: _say("warning", message)
             arguments.run(arguments)
-    except (OSError, ValueError, ModuleNotFoundError) as error:
+    except (OSError, ValueError, ImportError) as error:
         _say("error", error)
         return 1
     except KeyboardInterrupt:

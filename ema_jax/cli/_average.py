@@ -1,73 +1,74 @@
-"""Average safetensors checkpoints."""
+"""Average checkpoints: Orbax's, Flax's, safetensors files or Hugging Face folders."""
 
 import argparse
-import itertools
-import pathlib
-import re
+import math
 
-from ema_jax._base import printable
-from ema_jax._storage import model_files
-from ema_jax.checkpoint import write_average
-
-_NUMBER = re.compile(r"[0-9]+")
-_STEP = re.compile(r"(?:step|iter|batch|epoch)[a-z]*[-_=. ]?([0-9]+)", re.IGNORECASE)
+from ema_jax._base import integer, printable
+from ema_jax._storage import Location, location, recorded_metrics
+from ema_jax.checkpoint import steps, write_average
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "files",
-        nargs="+",
-        type=pathlib.Path,
-        metavar="FILES",
-        help="files, sharded models' indexes, or folders that hold one model each",
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("files", nargs="+", metavar="PATH", help="checkpoints, or one run's folder to choose from")
+    add(
         "-o",
         "--output",
-        type=pathlib.Path,
         required=True,
         metavar="OUT",
-        help="a .safetensors file or, to keep a sharded model's shards, a new folder",
+        help="a .safetensors file or, if it ends in /, a new model folder",
     )
-    parser.add_argument("--weights", nargs="+", type=float, help="one for each; scaled to sum to 1")
-    parser.add_argument("--last", type=int, metavar="K", help="the last K steps in a folder")
+    add("--format", choices=["safetensors", "orbax"], default="safetensors")
+    add("--dtype", choices=["bfloat16", "float16", "float32", "float64"], help="of the output")
+    add("--item", metavar="PATH", help="the part to average, such as state/params")
+    add("--weights", nargs="+", type=float, help="one for each; scaled to sum to 1")
+
+    add = parser.add_argument_group("choosing from a run, in this order").add_argument
+    add("--until", type=float, metavar="STEP", help="none after this step")
+    add("--every", type=int, metavar="N", help="each N-th, counting back from the last")
+    add("--last", type=int, metavar="K", help="the last K")
+    add("--best", type=int, metavar="K", help="the best K, by a metric that the run recorded")
+    add("--metric", metavar="NAME", help="for --best, such as eval_loss")
+    add("--mode", choices=["min", "max"], help="for --best: whether low or high is good")
 
 
 def run(arguments: argparse.Namespace) -> None:
     files = arguments.files
-    if arguments.last is not None:
-        if len(files) != 1 or not files[0].is_dir():
-            raise ValueError(f"--last takes one folder, and got {', '.join(map(str, files))}.")
-        ordered = _in_step_order(files[0])
-        if not 1 <= arguments.last <= len(ordered):
+    if len({getattr(arguments, flag) is None for flag in ("best", "metric", "mode")}) > 1:
+        raise ValueError("--best, --metric and --mode go together. Give all three.")
+    if any(getattr(arguments, flag) is not None for flag in ("until", "every", "last", "best")):
+        if len(files) != 1 or not location(files[0]).is_dir():
             raise ValueError(
-                f"--last is {arguments.last}, but {files[0]} holds {len(ordered)} checkpoints "
-                "that are safetensors and have a step in their names."
+                f"--last and the like choose from one folder, and got {', '.join(files)}."
             )
-        files = ordered[-arguments.last :]
-    write_average(files, arguments.weights, arguments.output)
+        files = _chosen(files[0], arguments)
+    options = {name: getattr(arguments, name) for name in ("item", "dtype", "format")}
+    write_average(arguments.output, files, arguments.weights, **options)
     print(printable(f"Wrote {arguments.output}, the average of {', '.join(map(str, files))}"))
 
 
-def _in_step_order(folder: pathlib.Path) -> list[pathlib.Path]:
-    """A folder's numbered files and model folders. Refuses names whose order is in doubt."""
-    entries = model_files(folder) + [p for p in folder.glob("[!.]*/") if model_files(p)]
-    series: dict[str, list[pathlib.Path]] = {}
-    for path in sorted(entries):
-        if _NUMBER.search(path.name):
-            series.setdefault(_NUMBER.sub("#", path.name), []).append(path)
-    if len(series) > 1:
-        names = " and ".join(paths[0].name for paths in list(series.values())[:2])
-        raise ValueError(f"{folder} holds several series, such as {names}. Name the files.")
+def _chosen(folder: str, arguments: argparse.Namespace) -> list[Location]:
+    until = math.inf if arguments.until is None else arguments.until
+    paths = [path for step, path in steps(folder).items() if step <= until]
+    if arguments.every is not None:
+        paths = paths[:: -integer("--every", arguments.every, 1)][::-1]
 
-    def numbers(path: pathlib.Path) -> list[int]:
-        return [int(n) for n in _STEP.findall(path.name) or _NUMBER.findall(path.name)]
+    def enough(flag: str, count: int, found: int, which: str = "to choose from") -> int:
+        if not 1 <= count <= found:
+            raise ValueError(f"{flag} is {count}, but {folder} holds {found} checkpoints {which}.")
+        return count
 
-    ordered = sorted(next(iter(series.values()), []), key=numbers)
-    for early, late in itertools.pairwise(ordered):
-        pairs = list(zip(numbers(early), numbers(late), strict=True))
-        if any(a > b for a, b in pairs) or all(a == b for a, b in pairs):
-            raise ValueError(
-                f"The order of {early.name} and {late.name} is unclear. Name the files."
-            )
-    return ordered
+    if arguments.last is not None:
+        paths = paths[-enough("--last", arguments.last, len(paths)) :]
+    if arguments.best is not None:
+        metrics = {path: recorded_metrics(path) for path in paths}
+        scores = {path: each.get(arguments.metric, math.nan) for path, each in metrics.items()}
+        scored = [path for path in reversed(paths) if not math.isnan(scores[path])]
+        names = sorted({name for each in metrics.values() for name in each})
+        which = f"with the metric {arguments.metric!r}. Those recorded are {names}"
+        ranked = sorted(scored, key=scores.__getitem__, reverse=arguments.mode == "max")
+        best = ranked[: enough("--best", arguments.best, len(ranked), which)]
+        paths = [path for path in paths if path in best]
+    if not paths:
+        raise ValueError(f"{folder} holds no finished checkpoint to choose from.")
+    return paths

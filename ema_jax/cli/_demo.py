@@ -1,11 +1,10 @@
 """Train a small CNN on MNIST-1D, and compare the raw weights with their average."""
 
 import argparse
-import pathlib
 
 from ema_jax._base import printable, require
 from ema_jax._optax import ema
-from ema_jax._storage import replacing
+from ema_jax._storage import is_remote, location, replacing
 from ema_jax.cli._example import sgd, train
 
 
@@ -13,9 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="default: 0")
     parser.add_argument("--steps", type=int, default=4000, help="default: 4000")
     parser.add_argument("--decay", type=float, default=0.999, help="default: 0.999")
-    parser.add_argument(
-        "-o", "--output", type=pathlib.Path, default="ema-jax-demo", help="the plot's folder"
-    )
+    parser.add_argument("-o", "--output", default="ema-jax-demo", help="the plot's folder")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -23,7 +20,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("--steps must be at least 1, and --seed from 0 to 2**32 - 1.")
     average, mnist1d = ema(arguments.decay), require("mnist1d.data", "demo")
     figure = require("matplotlib.figure", "demo").Figure((7, 4), layout="constrained")
-    arguments.output.mkdir(parents=True, exist_ok=True)
+    folder = location(arguments.output)
+    if not is_remote(folder):
+        folder.mkdir(parents=True, exist_ok=True)  # So that a bad one fails before training.
 
     history = train(mnist1d.make_dataset(), sgd(), average, arguments.steps, arguments.seed)
     raw, averaged = history[arguments.steps]
@@ -34,6 +33,6 @@ def run(arguments: argparse.Namespace) -> None:
     ax.plot(list(history), list(history.values()), label=["raw weights", "averaged weights"])
     ax.set(title="A CNN on MNIST-1D", xlabel="step", ylabel="test accuracy (%)")
     ax.legend()
-    with replacing(arguments.output / "accuracy.png") as (draft,):
+    with replacing(folder / "accuracy.png") as (draft,):
         figure.savefig(draft, dpi=120)
-    print(printable(f"Wrote {arguments.output / 'accuracy.png'}"))
+    print(printable(f"Wrote {folder / 'accuracy.png'}"))

@@ -2,13 +2,12 @@
 
 import argparse
 import math
-import pathlib
 
 import numpy as np
 
 from ema_jax import schedules
 from ema_jax._base import require
-from ema_jax._storage import replacing
+from ema_jax._storage import Location, location, replacing
 from ema_jax.cli._schedule_flags import add_schedule_flags, chosen_schedule
 from ema_jax.schedules import resolve, run_length
 
@@ -20,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_schedule_flags(parser)
     parser.add_argument("--start-step", type=int, default=0, help="as for ema()")
     parser.add_argument("--every", type=int, default=1, help="as for ema()")
-    parser.add_argument("--plot", type=pathlib.Path, help="an image of how much each step counts")
+    parser.add_argument("--plot", help="an image of how much each step counts")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -30,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
     schedule = resolve(schedule, start_step=arguments.start_step, stride=arguments.every)
     half_life, mean_lag, initial_share = schedules.horizon(schedule, steps)
     if arguments.plot:
-        _plot(schedule, steps, arguments.plot)
+        _plot(schedule, steps, location(arguments.plot))
     half = "longer than the run" if math.isinf(half_life) else f"{half_life:,.0f} steps"
     print(f"{schedule} after {steps:,} steps")
     print(f"half-life        {half}")
@@ -40,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
         print("The initial weights are still in this average. Lower the decay, or warm it up.")
 
 
-def _plot(schedule: schedules.Schedule, steps: int, path: pathlib.Path) -> None:
+def _plot(schedule: schedules.Schedule, steps: int, path: Location) -> None:
     figure = require("matplotlib.figure", "plot").Figure((7, 3.5), layout="constrained")
     weights = schedules.step_weights(schedule, steps)
     shown = np.flatnonzero(weights[1:] > 1e-3 * weights[1:].max())

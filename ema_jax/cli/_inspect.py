@@ -1,7 +1,6 @@
-"""List a safetensors model, the averages in an Orbax checkpoint, or a snapshot folder."""
+"""List a model, the averages in an Orbax checkpoint, or a snapshot folder."""
 
 import argparse
-import pathlib
 import textwrap
 from typing import Any
 
@@ -9,37 +8,41 @@ import jax
 
 from ema_jax._base import name_of, printable
 from ema_jax._optax import averages_in
-from ema_jax._storage import model_files, open_model
+from ema_jax._storage import Location, finished_steps, location, model_files, open_model
 from ema_jax._training import leaf_table
 from ema_jax.checkpoint import StoredAverage, open_run_state
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=pathlib.Path, metavar="PATH")
+    parser.add_argument("path", metavar="PATH")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    path = arguments.path
-    if (path / "posthoc.json").is_file():
+    path = location(arguments.path)
+    if (path / "posthoc.json").exists():
         _snapshots(path)
     elif path.is_dir() and not model_files(path):
         _orbax(path)
     else:
-        _safetensors(path)
+        _model(path)
 
 
-def _safetensors(path: pathlib.Path) -> None:
+def _model(path: Location) -> None:
     model = open_model(path)
-    print(printable(f"{model.source.path}: safetensors, as `ema-jax average` would treat it"))
+    kind = "safetensors" if model.shards else "weights"
+    print(printable(f"{model.path}: {kind}, as `ema-jax average` would treat it"))
     for key, text in sorted(model.metadata.items()):
         print(printable(f"{key}: {text}"))
-    print(leaf_table(dict(model.source.leaves), {}))
+    print(leaf_table(dict(model.leaves), {}))
 
 
-def _orbax(path: pathlib.Path) -> None:
+def _orbax(path: Location) -> None:
     folder, tree = open_run_state(path)
     found = list(averages_in(tree))
-    for name in dict.fromkeys(name_of(part.names) for part in found) or [None]:
+    if not found:
+        print(printable(f"{folder} holds no average."))
+        return _model([path, *finished_steps(path).values()][-1])
+    for name in dict.fromkeys(name_of(part.names) for part in found):
         stored: Any = StoredAverage(tree, name, check_order=False)
         title = f"the average {name!r}" if name else "an average"
         print(printable(f"{folder}: {title} at step {stored.state.ema_step.read()}"))
@@ -50,7 +53,7 @@ def _orbax(path: pathlib.Path) -> None:
         print(f"If this is a chain, the average is misplaced: {problem}.")
 
 
-def _snapshots(path: pathlib.Path) -> None:
+def _snapshots(path: Location) -> None:
     from ema_jax.posthoc import VERSION, read_manifest, saved_steps  # It imports Orbax.
 
     manifest, steps = read_manifest(path), saved_steps(path)

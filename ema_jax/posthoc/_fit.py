@@ -110,7 +110,9 @@ def _compressed_sums(averages: list[Snapshot]) -> np.ndarray:
 
 def _triangle(*blocks: np.ndarray) -> np.ndarray:
     """The R of a QR of the blocks, one above the other."""
-    return np.asarray(np.linalg.qr(np.vstack(blocks), mode="r"))
+    matrix = np.vstack(blocks)
+    matrix[abs(matrix) < 1e-100] = 0  # Their products would be subnormal, which is very slow.
+    return np.asarray(np.linalg.qr(matrix, mode="r"))
 
 
 def out_of_reach(snapshots: list[Snapshot], target: Snapshot, error: float) -> str:

@@ -8,11 +8,9 @@ abandoned/       snapshots of a history that the run has left
 
 import concurrent.futures.thread  # noqa: F401  Its exit hook must be registered before ours.
 import json
-import pathlib
 import re
-import shutil
-import tempfile
 import threading
+import uuid
 import weakref
 from typing import Any, NamedTuple
 
@@ -21,7 +19,19 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from ema_jax._base import Path
-from ema_jax._storage import PathLike, Source, orbax_tree, replacing
+from ema_jax._storage import (
+    COMMIT_FILE,
+    Location,
+    PathLike,
+    Source,
+    absolute,
+    is_remote,
+    location,
+    names_in,
+    orbax_tree,
+    remove,
+    replacing,
+)
 from ema_jax.schedules import Schedule, from_config, to_config
 
 MANIFEST = "posthoc.json"
@@ -29,7 +39,7 @@ UNDECIDED = "undecided"
 VERSION = 1
 
 # This process's writers by folder, so that a reader can wait for a save in flight.
-writers: weakref.WeakKeyDictionary[Any, pathlib.Path] = weakref.WeakKeyDictionary()
+writers: weakref.WeakKeyDictionary[Any, Location] = weakref.WeakKeyDictionary()
 
 
 def _wait_for_all() -> None:
@@ -48,17 +58,15 @@ class Manifest(NamedTuple):
     left_out: tuple[Path, ...]
 
 
-def located(directory: PathLike) -> pathlib.Path:
+def located(directory: PathLike) -> Location:
     """The folder, once this process's saves into it have ended."""
-    if "://" in str(directory):
-        raise ValueError(f"{directory} is a URL. Use a local or mounted folder.")
-    folder = pathlib.Path(directory).resolve()
+    folder = absolute(location(directory))
     for writer in [writer for writer, path in writers.items() if path == folder]:
         writer.wait_until_finished()
-    return folder
+    return location(folder)  # Anew, so that a bucket's listing has what was just saved.
 
 
-def write_manifest(folder: pathlib.Path, manifest: Manifest) -> None:
+def write_manifest(folder: Location, manifest: Manifest) -> None:
     content = {
         "version": VERSION,
         "schedules": [to_config(schedule) for schedule in manifest.schedules],
@@ -72,9 +80,9 @@ def write_manifest(folder: pathlib.Path, manifest: Manifest) -> None:
         draft.write_text(json.dumps(content) + "\n")
 
 
-def read_manifest(folder: pathlib.Path) -> Manifest:
+def read_manifest(folder: Location) -> Manifest:
     file = folder / MANIFEST
-    if not file.is_file():
+    if not file.exists():
         raise FileNotFoundError(f"{folder} has no {MANIFEST}. Give a posthoc.Tracker's folder.")
     try:
         content = json.loads(file.read_bytes())
@@ -95,53 +103,73 @@ def read_manifest(folder: pathlib.Path) -> Manifest:
     )
 
 
-def snapshot_path(folder: pathlib.Path, step: int) -> pathlib.Path:
+def snapshot_path(folder: Location, step: int) -> Location:
     return folder / f"step_{step}"
 
 
-def saved_steps(folder: pathlib.Path) -> list[int]:
-    """The steps of whole snapshots: Orbax gives one its name only when it is complete."""
-    matches = (re.fullmatch(r"step_(0|[1-9][0-9]*)", path.name) for path in folder.glob("step_*"))
-    return sorted(int(match[1]) for match in matches if match)
+def saved_steps(folder: Location) -> list[int]:
+    """The steps of whole snapshots."""
+    matches = (re.fullmatch(r"step_(0|[1-9][0-9]*)", name) for name in names_in(folder))
+    return sorted(int(match[1]) for match in matches if match and is_whole(folder / match[0]))
 
 
-def is_whole(snapshot: pathlib.Path) -> bool:
-    return snapshot.exists()
+def is_whole(snapshot: Location) -> bool:
+    """Orbax names a local folder only when it is complete, and on a bucket adds a file."""
+    return (snapshot / COMMIT_FILE if is_remote(snapshot) else snapshot).exists()
 
 
-def read_mark(snapshot: pathlib.Path) -> int | None:
+def read_mark(snapshot: Location) -> int | None:
     """The trail's checksum at a snapshot."""
     with ocp.PyTreeCheckpointer() as checkpointer:
         metadata: Any = checkpointer.metadata(snapshot)
     return (metadata.custom_metadata or {}).get("mark")
 
 
-def read_snapshot(folder: pathlib.Path, manifest: Manifest, step: int, schedule: int) -> Source:
-    """One schedule's snapshot, with its leaves unread."""
-    path = snapshot_path(folder, step)
-    stored = orbax_tree(path).get(str(schedule), {})
-    leaves = [stored[key] for key in sorted(stored, key=int)]
-    if [(leaf.shape, leaf.dtype) for leaf in leaves] != list(manifest.leaves.values()):
-        raise ValueError(
-            f"{path} does not hold the leaves that {MANIFEST} lists. Move it out of the folder."
-        )
-    return Source(path, dict(zip(manifest.leaves, leaves, strict=True)), manifest.left_out)
+def read_snapshot(folder: Location, manifest: Manifest, step: int) -> list[Source]:
+    """Each schedule's snapshot at one step, with its leaves unread."""
+    path, sources = snapshot_path(folder, step), []
+    tree = orbax_tree(path)
+    for schedule in range(len(manifest.schedules)):
+        stored = tree.get(str(schedule), {})
+        leaves = [stored[key] for key in sorted(stored, key=int)]
+        if [(leaf.shape, leaf.dtype) for leaf in leaves] != list(manifest.leaves.values()):
+            raise ValueError(
+                f"{path} does not hold the leaves that {MANIFEST} lists. Move it out of the folder."
+            )
+        by_path = dict(zip(manifest.leaves, leaves, strict=True))
+        sources.append(Source(path, by_path, manifest.left_out, is_trained_part=True))
+    return sources
 
 
-def abandon(folder: pathlib.Path, steps: list[int]) -> pathlib.Path:
+def abandon(folder: Location, steps: list[int]) -> Location:
     """Moves snapshots aside, latest first, so that a crash leaves the start of one history."""
-    (folder / "abandoned").mkdir(exist_ok=True)
-    aside = pathlib.Path(tempfile.mkdtemp(prefix=f"from_{steps[0]}_", dir=folder / "abandoned"))
-    aside.chmod(folder.stat().st_mode)
+    aside = folder / "abandoned" / f"from_{steps[0]}_{uuid.uuid4().hex[:8]}"
     write_manifest(aside, read_manifest(folder))
     for step in reversed(steps):
-        snapshot_path(folder, step).rename(snapshot_path(aside, step))
+        _move(snapshot_path(folder, step), snapshot_path(aside, step))
     return aside
 
 
-def decide(folder: pathlib.Path, began_anew: bool) -> None:
+def decide(folder: Location, began_anew: bool) -> None:
     """Makes the undecided snapshot step 0, or drops it: no run went on from those weights."""
     if began_anew:
-        (folder / UNDECIDED).rename(snapshot_path(folder, 0))
-    elif (folder / UNDECIDED).exists():
-        shutil.rmtree(folder / UNDECIDED)
+        _move(folder / UNDECIDED, snapshot_path(folder, 0))
+    remove(folder / UNDECIDED)
+
+
+def _move(snapshot: Location, target: Location) -> None:
+    if not is_remote(snapshot):
+        snapshot.rename(target)
+        return
+
+    # A bucket moves file by file. At every moment, each side is whole or has no commit file.
+    def copy(source: Any, to: Location) -> None:
+        for name in sorted({entry.name for entry in source.iterdir()}, key=COMMIT_FILE.__eq__):
+            if (source / name).is_dir():
+                copy(source / name, to / name)
+            elif not name.endswith("$folder$") and (source / name).exists():
+                (source / name).copy(to / name, overwrite=True)
+
+    copy(snapshot, target)
+    (snapshot / COMMIT_FILE).unlink()
+    remove(snapshot)

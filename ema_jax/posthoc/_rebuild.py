@@ -1,17 +1,17 @@
-"""Mixing snapshots from a folder into the weights of another average."""
+"""Mixing a run's snapshots into the weights of another average."""
 
-import pathlib
-import warnings
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from tqdm import tqdm
 
-from ema_jax._base import PyTree, is_narrow, storage_dtype
-from ema_jax._storage import Mix, PathLike, to_tree
-from ema_jax.posthoc import _fit, _folder
+from ema_jax._base import PyTree, is_narrow, storage_dtype, warn
+from ema_jax._storage import Mix, PathLike, read_trees
+from ema_jax.posthoc import _fit
+from ema_jax.posthoc._probe import Probe
+from ema_jax.posthoc._runs import RAW, Run, Tracked, open_run
 from ema_jax.schedules import Decay, Schedule, resolve
 
 _NEGLIGIBLE = 1e-7
@@ -22,7 +22,8 @@ class Rebuilt(NamedTuple):
 
     Attributes:
         params: The averaged weights.
-        error: As for `Fit`. It leaves out the rounding of 16-bit snapshots.
+        error: As for `Fit`. It leaves out the rounding of 16-bit snapshots. From ordinary
+            checkpoints, it is raised to what a test on the weights themselves shows.
     """
 
     params: PyTree
@@ -30,69 +31,79 @@ class Rebuilt(NamedTuple):
 
 
 def rebuild(
-    directory: PathLike, target: Decay, step: int | None = None, like: PyTree = None
+    directory: PathLike,
+    target: Decay,
+    step: int | None = None,
+    like: PyTree = None,
+    *,
+    item: str | None = None,
+    tracked: Tracked = None,
 ) -> Rebuilt:
     """The average that `target` would have held. Warns if it is out of the snapshots' reach.
 
     Memory does not grow with the number of snapshots.
 
     Args:
-        directory: A `Tracker`'s folder.
+        directory: A `Tracker`'s folder, or a run's ordinary checkpoints, named by their steps.
         target: A schedule, or a number as `ema` takes it.
         step: A snapshot's step. The default is the last.
         like: Weights whose structure, dtypes and sharding the result takes, and which give the
             masked leaves. Without them, the result is nested dicts of NumPy arrays.
+        item: For ordinary checkpoints, as for `checkpoint.average`.
+        tracked: The schedule of the average that ordinary checkpoints hold, or `{name: schedule}`.
+            Those averages then count as snapshots too.
     """
-    run = open_run(directory, step)
-    (fit,) = run.fits([resolve(target)])
-    return Rebuilt(next(run.trees([fit], like)), fit.error)
+    run = open_run(directory, step, like, item, tracked)
+    (plan,) = plans(run, [resolve(target)])
+    return Rebuilt(next(read_trees(mix_of(run, [plan]), like)), plan.error)
 
 
-class Run(NamedTuple):
-    """A folder's snapshots, up to one step."""
+class Plan(NamedTuple):
+    """How to rebuild one target."""
 
-    folder: pathlib.Path
-    manifest: _folder.Manifest
-    steps: list[int]
-
-    def fits(self, targets: Iterable[Schedule]) -> list[_fit.Fit]:
-        """Each target's fit, with one warning for all that are out of reach."""
-        snapshots = [(each, step) for step in self.steps for each in self.manifest.schedules]
-        narrow = [dtype for _, dtype in self.manifest.leaves.values() if is_narrow(dtype)]
-        noise = max([_fit.FLOAT32_NOISE, *(float(jnp.finfo(dtype).eps) / 4 for dtype in narrow)])
-        fits, problems = [], []
-        for target in targets:
-            fits.append(_fit.solve(snapshots, (target, self.steps[-1]), noise))
-            if fits[-1].error > _fit.REACH:
-                problems += [_fit.out_of_reach(snapshots, (target, self.steps[-1]), fits[-1].error)]
-        if problems:
-            warnings.warn(" ".join(problems), stacklevel=3)
-        return fits
-
-    def trees(self, fits: list[_fit.Fit], like: PyTree) -> Iterator[PyTree]:
-        """Each fit's weights, from one reading of the snapshots."""
-        count = len(self.manifest.schedules)
-        rows = np.array([fit.coefficients for fit in fits])
-        rows[abs(rows) < _NEGLIGIBLE] = 0
-        # A snapshot of the last step takes up what was dropped, and gives the integer leaves.
-        anchor = rows.shape[1] - count + int(abs(rows[:, -count:]).sum(0).argmax())
-        rows[:, anchor] += 1 - rows.sum(1)
-        needed = [*(i for i in np.flatnonzero(rows.any(0)) if i != anchor), anchor]
-        places = [(self.steps[i // count], i % count) for i in needed]
-        sources = [_folder.read_snapshot(self.folder, self.manifest, *at) for at in places]
-        mix = Mix(sources, rows[:, needed], storage_dtype)
-        paths = tqdm(mix.last.leaves, "Reading", unit="leaf", disable=None, leave=False)
-        results = {path: mix.read(path) for path in paths}
-        for _ in fits:
-            yield to_tree({path: each.pop(0) for path, each in results.items()}, mix.last, like)
+    row: np.ndarray  # A coefficient for each snapshot.
+    raw_row: np.ndarray  # The same from raw weights alone, for what a stored average lacks.
+    error: float
 
 
-def open_run(directory: PathLike, step: int | None) -> Run:
-    folder = _folder.located(directory)
-    manifest, steps = _folder.read_manifest(folder), _folder.saved_steps(folder)
-    if not steps:
-        raise ValueError(f"{folder} holds no whole snapshot. Call tracker.save during training.")
-    if step is not None and step not in steps:
-        nearest = sorted(sorted(steps, key=lambda each: abs(each - step))[:4])
-        raise ValueError(f"{folder} has no snapshot at step {step}. The nearest are {nearest}.")
-    return Run(folder, manifest, [each for each in steps if step is None or each <= step])
+def plans(run: Run, targets: Iterable[Schedule]) -> list[Plan]:
+    """Each target's plan, with one warning for all that are out of reach."""
+    narrow = [float(jnp.finfo(dtype).eps) / 4 for dtype in run.dtypes if is_narrow(dtype)]
+    noise, everything = max([_fit.FLOAT32_NOISE, *narrow]), list(range(len(run.snapshots)))
+    raw = [index for index in everything if run.snapshots[index][0] == RAW]
+    probe = Probe(run) if run.is_ordinary else None
+
+    def fitted(indexes: list[int], target: Schedule) -> _fit.Fit:
+        def solve(indexes: list[int]) -> _fit.Fit:
+            fit = _fit.solve([run.snapshots[index] for index in indexes], (target, run.step), noise)
+            return _fit.Fit(np.bincount(indexes, fit.coefficients, len(everything)), fit.error)
+
+        fit = solve(indexes)
+        return fit._replace(error=probe.error(fit, indexes, solve)) if probe else fit
+
+    result, problems = [], []
+    for target in targets:
+        fit = fitted(everything, target)
+        spare = fitted(raw, target) if run.is_ordinary and raw != everything else fit
+        error = max(fit.error, spare.error) if run.has_gaps else fit.error
+        result.append(Plan(fit.coefficients, spare.coefficients, error))
+        if error > _fit.REACH:
+            problems.append(_fit.out_of_reach(run.snapshots, (target, run.step), error))
+    if problems:
+        warn(" ".join(problems))
+    return result
+
+
+def mix_of(run: Run, plans: list[Plan]) -> Mix:
+    """One reading of the snapshots for all these plans."""
+    rows = np.array([[plan.row, plan.raw_row] for plan in plans])
+    rows[abs(rows) < _NEGLIGIBLE] = 0
+    usage = abs(rows).sum((0, 1))
+    # A snapshot of the last step gives the layout and the integers.
+    last = [index for index, (_, step) in enumerate(run.snapshots) if step == run.step]
+    anchor = last[-1] if run.is_ordinary else max(last, key=usage.__getitem__)
+    rows /= rows.sum(2, keepdims=True)
+    needed = [*(index for index in np.flatnonzero(usage).tolist() if index != anchor), anchor]
+    # After a run diverges, all the snapshots that are used may share a NaN. The first lacks it.
+    witness = functools.cache(lambda: run.sources([0])[0])
+    return Mix(run.sources(needed), rows[:, 0, needed], storage_dtype, rows[:, 1, needed], witness)

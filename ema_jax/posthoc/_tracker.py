@@ -2,7 +2,6 @@
 
 import json
 import logging
-import pathlib
 import sys
 import zlib
 from collections.abc import Iterable
@@ -28,7 +27,7 @@ from ema_jax._base import (
 )
 from ema_jax._optax import ema, read_state
 from ema_jax._state import TrailState, is_trail, typed
-from ema_jax._storage import PathLike
+from ema_jax._storage import Location, PathLike
 from ema_jax.posthoc import _folder
 from ema_jax.posthoc._fit import MAX_SCHEDULES, MAX_SNAPSHOTS
 from ema_jax.posthoc._trail import LENGTH, trail
@@ -44,7 +43,7 @@ class Tracker:
     Use it in a `with` block. Leaving that waits for the last save, and raises if it failed.
 
     Args:
-        directory: A local or mounted folder for the snapshots. A resumed run uses the same.
+        directory: A folder for the snapshots, local or on a bucket. A resumed run uses the same.
         schedules: The averages to track.
         snapshot_dtype: What to save floating leaves in, if not as they are tracked.
         **options: For each `ema`, such as `mask`, `every` or `offload`.
@@ -198,7 +197,7 @@ class Tracker:
             kept, has_forked = kept[:-1], True
         return [] if has_forked else kept  # The trail is too short to vouch for the rest.
 
-    def _write(self, path: pathlib.Path, mark: int, averages: list[dict[Path, Any]]) -> None:
+    def _write(self, path: Location, mark: int, averages: list[dict[Path, Any]]) -> None:
         if self._writer is None:
             self._writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
             _folder.writers[self._writer] = self._folder

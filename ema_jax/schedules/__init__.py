@@ -5,7 +5,7 @@ from ema_jax.schedules._decays import constant, cosine, debiased, dynamic, dynam
 from ema_jax.schedules._decays import flat_from_rate, half_life, inverse_power, power, uniform
 from ema_jax.schedules._horizon import CHUNK, Horizon, horizon, run_length, running_sum
 from ema_jax.schedules._horizon import step_weights
-from ema_jax.schedules._schedule import Decay, Schedule
+from ema_jax.schedules._schedule import Decay, Schedule, float64_rates
 from ema_jax.schedules._wrappers import at_least, every, only_on, resolve, shifted, start_at
 
 __all__ = [

@@ -13,11 +13,6 @@ from ema_jax import checkpoint
 from ema_jax.cli import main
 
 
-@pytest.fixture(autouse=True)
-def in_a_new_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
 def model(n):
     return {
         "w": np.array([n, -np.inf], np.float32),
@@ -106,7 +101,7 @@ def test_memory_does_not_grow_with_the_files():
         ("a longer", "but float32[3] in longer"),
         ("a a --weights 1", "do not suit 2 models"),
         ("a a --weights 1 nan", "finite"),
-        ("a a --weights 2 -1", "0 or more"),
+        ("a a --weights 1 -1", "a sum above 0"),
         ("a a -o link", "also an input"),
         ("shards shards -o shards/model-00001-of-00002.safetensors", "also an input"),
         ("shards shards -o pairs", "folder that exists"),

@@ -1,0 +1,134 @@
+import json
+import pathlib
+
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax import serialization
+from flax.training import checkpoints
+
+from ema_jax import checkpoint
+from ema_jax.cli import main
+from tests.checkpoint.test_orbax import saved
+
+LOSSES = {2: 5.0, 9: 1.0, 10: float("nan"), 30: 2.0, 31: 7.0}
+
+
+def weights(n):
+    return {"w": np.full(1, n, np.float32)}
+
+
+def managed(folder, **options):
+    options = ocp.CheckpointManagerOptions(best_fn=lambda x: x["eval"]["loss"], **options)
+    with ocp.CheckpointManager(folder, options=options) as manager:
+        for step, loss in LOSSES.items():
+            manager.save(
+                step, args=ocp.args.StandardSave(weights(step)), metrics={"eval": {"loss": loss}}
+            )
+    return folder
+
+
+def by_trainer(folder):
+    log = []
+    for step, loss in LOSSES.items():
+        checkpoint.save(folder / f"checkpoint-{step}/model.safetensors", weights(step))
+        log += [{"step": step, "loss": -step}, {"step": step, "eval/loss": loss}]
+        state = {"global_step": step, "log_history": log}
+        (folder / f"checkpoint-{step}/trainer_state.json").write_text(json.dumps(state))
+    checkpoint.save(folder / "model.safetensors", weights(99))
+    checkpoint.save(folder / "tmp-checkpoint-40/model.safetensors", weights(99))
+    return folder
+
+
+@pytest.fixture(scope="module", params=["orbax", "trainer"])
+def run(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    if request.param == "trainer":
+        return by_trainer(folder)
+    return managed(folder, step_prefix="ckpt-v2", step_format_fixed_length=4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "steps"),
+    [
+        ("--last 2", [30, 31]),
+        ("--until 10", [2, 9, 10]),
+        ("--every 2", [2, 10, 31]),
+        ("--until 30 --every 2 --last 2", [9, 30]),
+        ("--best 2 --metric eval/loss --mode min", [9, 30]),
+        ("--best 2 --metric eval/loss --mode max", [2, 31]),
+        ("--last 3 --best 1 --metric eval/loss --mode min", [30]),
+    ],
+)
+def test_choosing(run, capsys, flags, steps):
+    assert main(["average", str(run), "-o", "out.safetensors", *flags.split()]) == 0
+    assert checkpoint.load("out.safetensors")["w"] == np.float32(np.mean(steps))
+    paths = [str(checkpoint.steps(run)[step]) for step in steps]
+    assert capsys.readouterr().out.endswith(f"of {', '.join(paths)}\n")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--best 1 --metric acc --mode max", "'eval/loss'"),
+        ("--best 5 --metric eval/loss --mode max", "holds 4 checkpoints"),
+        ("--best 1 --metric eval/loss", "go together"),
+        ("--until 1", "no finished checkpoint"),
+        ("--every 0", "at least 1"),
+    ],
+)
+def test_bad_choices(run, capsys, flags, message):
+    assert main(["average", str(run), "-o", "out.safetensors", *flags.split()]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_what_orbax_would_choose(tmp_path):
+    managed(tmp_path)
+    saved(tmp_path / "best_99", weights(99))
+    saved(tmp_path / "x", weights(99)).rename(tmp_path / "40.orbax-checkpoint-tmp")
+    theirs = ocp.path.step.standard_name_format().find_all(tmp_path)
+    assert list(checkpoint.steps(tmp_path)) == sorted(each.step for each in theirs) == list(LOSSES)
+    with pytest.raises(ValueError, match="is a run.*--last"):
+        checkpoint.average([tmp_path])
+    for step in LOSSES:
+        (tmp_path / f"{step}/commit_success.txt").touch()
+    (tmp_path / "31/commit_success.txt").unlink()
+    assert list(checkpoint.steps(tmp_path)) == [2, 9, 10, 30]
+    assert checkpoint.steps(tmp_path / "30") == {}
+
+
+def test_what_flax_would_choose(tmp_path):
+    for step in ("-1", "1e-05", "9.5", "10", "tmp"):
+        (tmp_path / f"checkpoint_{step}").write_bytes(serialization.to_bytes(weights(0)))
+    found = checkpoint.steps(tmp_path)
+    assert list(found) == checkpoints.available_steps(tmp_path, step_type=float)
+    assert str(found[10]) == checkpoints.latest_checkpoint(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("names", "steps"),
+    [
+        ("m_0.25M m_0.5M m_0.75M m_1M", [250_000, 500_000, 750_000, 1_000_000]),
+        ("m_900k m_1.5M", [900_000, 1_500_000]),
+        ("llama-7B-v1.5-9 llama-7B-v1.5-10", [9, 10]),
+        ("weights.02-0.35 weights.10-0.3", [2, 10]),
+        ("m_3_val_loss=9 m_4_val_loss=8.5", [3, 4]),
+        ("epoch=0-step=500 epoch=0-step=900 epoch=1-step=1500", [500, 900, 1500]),
+        ("m_0.35 m_0.4", "unclear"),
+        ("loss_3 loss_4", "unclear"),
+        ("m_1 m_01", "unclear"),
+        ("step_1 best_2", "several series"),
+        ("model-00001-of-00002 model-00002-of-00002", "no index"),
+    ],
+)
+@pytest.mark.parametrize("suffix", [".safetensors", ".SAFETENSORS"])
+def test_names(names, steps, suffix):
+    for name in names.split():
+        pathlib.Path(name + suffix).touch()
+    pathlib.Path("events.out.tfevents.17").write_text("a log")
+    if isinstance(steps, str):
+        with pytest.raises(ValueError, match=steps):
+            checkpoint.steps(".")
+    else:
+        found = [(step, path.stem) for step, path in checkpoint.steps(".").items()]
+        assert found == list(zip(steps, names.split(), strict=True))

@@ -1,0 +1,131 @@
+"""Rebuilding from a run's ordinary checkpoints."""
+
+import pickle
+
+import chex
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from flax import nnx, serialization
+
+import ema_jax
+from ema_jax import checkpoint
+from ema_jax.cli import main
+from ema_jax.posthoc import Tracker, rebuild, sweep
+from ema_jax.schedules import constant, power, start_at, step_weights, uniform
+from tests import test_nnx
+from tests.posthoc.test_posthoc import PATH, STEPS, miss
+from tests.reference import float64_average
+
+OWN = constant(0.9)
+
+
+def record(folder, path=PATH, name=lambda step: step, start=0):
+    """A msgpack checkpoint every 10 steps, with an average from `start` on."""
+    averages = [
+        path[start],
+        *float64_average(path[start], path[start + 1 :], [0.9] * (STEPS - start)),
+    ]
+    for step in range(0, STEPS + 1, 10):
+        state = dict(step=step, params={"w": path[step]}, batch_stats={"mean": path[step]})
+        if step >= start:
+            age, average = np.int32(step - start), {"w": averages[step - start]}
+            state["opt_state"] = ema_jax.ParamsEmaState(age, np.float32(0.1), average)
+        (folder / f"checkpoint_{name(step)}").write_bytes(serialization.to_bytes(state))
+    return folder
+
+
+@pytest.mark.parametrize("target", [power(0.2), start_at(80, uniform()), constant(0.98)])
+@pytest.mark.parametrize("start", [0, 45])
+def test_the_stored_average_helps(tmp_path, target, start):
+    record(tmp_path, start=start)
+    raw, both = rebuild(tmp_path, target), rebuild(tmp_path, target, tracked=OWN)
+    for result in (raw, both):
+        assert result.error / 2 < miss(result.params["params"], target) < result.error * 1.1
+    assert miss(both.params["params"], target) < miss(raw.params["params"], target) / 2
+    chex.assert_trees_all_close(both.params["batch_stats"], raw.params["batch_stats"], atol=1e-9)
+
+
+def test_the_error_is_honest_when_the_weights_rattle(tmp_path):
+    path = PATH / 10 + np.random.default_rng(1).normal(size=PATH.shape)
+    target = start_at(80, uniform())
+    with pytest.warns(UserWarning, match="out of the snapshots' reach"):
+        params, error = rebuild(record(tmp_path, path), target, item="params")
+    true = step_weights(target, STEPS) @ path
+    actual = np.linalg.norm(params["w"] - true) / np.linalg.norm(true - path[-1])
+    assert actual > 0.25
+    assert error == pytest.approx(actual, rel=0.25)
+
+
+def test_names_that_count_epochs_and_a_wrong_schedule(tmp_path):
+    record(tmp_path, name=lambda step: step // 10)
+    params, _ = rebuild(tmp_path, constant(0.97), item="params", tracked=OWN)
+    assert miss(params, constant(0.97)) < 0.03
+    with pytest.raises(ValueError, match="last used a decay of 0.9, but"):
+        rebuild(tmp_path, 0.97, tracked=constant(0.99))
+
+
+def test_named_averages_in_orbax_and_the_command(tmp_path):
+    fast, slow = ema_jax.ema(0.5), ema_jax.ema(power(0.2))
+    tx = optax.named_chain(("sgd", optax.sgd(0.1)), ("fast", fast), ("slow", slow))
+    state = ema_jax.TrainState.create(
+        apply_fn=None, params={"w": jnp.ones(2)}, tx=tx, ema_name="slow"
+    )
+    with ocp.CheckpointManager(tmp_path / "run") as manager:
+        for step in range(1, 10):
+            state = state.apply_gradients(grads=state.params)
+            if step % 3 == 0:
+                manager.save(step, args=ocp.args.StandardSave(state))
+    tracked = '--tracked={"fast":0.5,"slow":{"name":"power","sigma_rel":0.2}}'
+    output = str(tmp_path / "a.safetensors")
+    assert main(["rebuild", str(tmp_path / "run"), "--sigma-rel=0.2", tracked, "-o", output]) == 0
+    chex.assert_trees_all_equal(checkpoint.load(output), state.ema_params)
+
+
+@pytest.mark.parametrize("target", [uniform(), constant(0)])
+def test_a_nan_snapshot_is_named(tmp_path, target):
+    with Tracker(tmp_path, [constant(0)]) as tracker:
+        state = tracker.transform.init(jnp.ones(1))
+        for value in (1, jnp.nan):
+            state = tracker.transform.update(jnp.full(1, value), state, jnp.ones(1))[1]
+            tracker.save(state)
+    with pytest.raises(ValueError, match="NaN.*step_2"):
+        rebuild(tmp_path, target)
+
+
+def test_a_sweep_keeps_every_metric(tmp_path):
+    def evaluate(params):
+        return {"size $": abs(params["w"]).mean(), "miss": miss(params, power(0.2))}
+
+    targets = [power(0.25), power(0.2)]
+    options = dict(item="params", tracked=OWN)
+    result = sweep(record(tmp_path), targets, evaluate, metric="miss", **options)
+    _, scores, _, best, step = result
+    assert (best, step) == (power(0.2), STEPS)
+    expected = [evaluate(rebuild(tmp_path, target, **options).params) for target in targets]
+    for name, values in pickle.loads(pickle.dumps(result)).metrics.items():
+        np.testing.assert_allclose(values, [each[name] for each in expected])
+    np.testing.assert_array_equal(scores, result.metrics["miss"])
+    panels = result.plot().figure.axes
+    assert [ax.get_ylabel() for ax in panels] == ["miss", "size $"]
+    assert sorted(panels[1].lines[0].get_ydata()) == sorted(result.metrics["size $"])
+    with pytest.raises(ValueError, match=r"\['size \$', 'miss'\].*`metric=`"):
+        sweep(tmp_path, targets, evaluate, **options)
+
+
+def test_like_may_be_a_whole_nnx_model(tmp_path):
+    model = test_nnx.Model()
+    with Tracker(tmp_path) as tracker:
+        optimizer = nnx.Optimizer(
+            model, optax.chain(optax.sgd(0.1), tracker.transform), wrt=nnx.Param
+        )
+        for _ in range(2):
+            test_nnx.train_step(model, optimizer)
+        tracker.save(optimizer.opt_state)
+    expected = nnx.state(ema_jax.nnx.ema_model(model, optimizer, name="posthoc_1"))
+    chex.assert_trees_all_equal(
+        rebuild(tmp_path, power(0.1), like=nnx.state(model)).params, expected
+    )
+    assert sweep(tmp_path, [power(0.1)], len, like=nnx.state(model)).scores == len(expected)
