@@ -5,6 +5,7 @@ It needs 12 GB of disk. mergekit is timed if `mergekit-yaml` is on the PATH.
 
 import argparse
 import json
+import os
 import pathlib
 import shutil
 import subprocess
@@ -67,7 +68,7 @@ def write_inputs(folder: pathlib.Path) -> None:
         safetensors.numpy.save_file(tree, model / "model.safetensors", {"format": "pt"})
         with ocp.StandardCheckpointer() as checkpointer:
             checkpointer.save(folder / f"orbax/{step}", tree)
-    models = [dict(model=f"hf/checkpoint-{n}", parameters={"weight": 1}) for n in range(4)]
+    models = [dict(model=f"{folder}/hf/checkpoint-{n}", parameters={"weight": 1}) for n in range(4)]
     merge = dict(models=models, merge_method="linear", dtype="bfloat16")
     (folder / "merge.yaml").write_text(json.dumps(merge))
 
@@ -87,6 +88,7 @@ def main() -> None:
     }
     commands = {name: command for name, command in commands.items() if shutil.which(command[0])}
     runs: dict[str, list[list[float]]] = {name: [] for name in commands}
+    os.environ["HF_HUB_OFFLINE"] = "1"  # mergekit would ask the hub about its inputs.
     print_machine()
     with tempfile.TemporaryDirectory() as folder:
         write_inputs(pathlib.Path(folder))

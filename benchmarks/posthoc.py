@@ -2,15 +2,17 @@
 
 import pathlib
 import shutil
+import sys
 import tempfile
 import time
-import tracemalloc
+import warnings
 from typing import Any
 
 import flax.linen as nn
 import jax
 import numpy as np
 import optax
+from flax import serialization
 from jax.flatten_util import ravel_pytree
 from mnist1d.data import make_dataset
 
@@ -19,7 +21,7 @@ from benchmarks.timing import print_machine, print_table
 from ema_jax import posthoc
 from ema_jax.schedules import Schedule, power, start_at, step_weights, uniform
 
-STEPS = 6400
+STEPS, GAP = 6400, 200
 TRACKED = power(0.05), power(0.10)
 TARGETS = {f"power({s})": power(s) for s in (0.06, 0.075, 0.125, 0.15, 0.2)} | {
     "SWA, last quarter": start_at(STEPS * 3 // 4, uniform()),
@@ -54,8 +56,11 @@ def train(optimizer: Any, folder: pathlib.Path) -> tuple[Any, Any]:
 
     params = model.init(jax.random.key(0), x[:1])
     carry = params, tx.init(params)
-    for batches in np.random.default_rng(0).integers(len(x), size=(32, STEPS // 32, 64)):
+    (folder / "ordinary-32").mkdir()
+    for n, batches in enumerate(np.random.default_rng(0).integers(len(x), size=(32, GAP, 64)), 1):
         carry, _ = jax.lax.scan(step, carry, batches)
+        stored = dict(params=carry[0], opt_state=carry[1]["ema(0.999)"])
+        (folder / f"ordinary-32/step_{n * GAP}").write_bytes(serialization.to_bytes(stored))
         for tracker in trackers:
             tracker.save(carry[1])
     for tracker in trackers:
@@ -64,7 +69,7 @@ def train(optimizer: Any, folder: pathlib.Path) -> tuple[Any, Any]:
         thinned = shutil.copytree(source, folder / source.name.replace("-32", "-8"))
         for snapshot in thinned.glob("step_*"):
             if int(snapshot.name[5:]) % (STEPS // 8):
-                shutil.rmtree(snapshot)
+                shutil.rmtree(snapshot) if snapshot.is_dir() else snapshot.unlink()
     return carry
 
 
@@ -98,26 +103,67 @@ def compare(folder: pathlib.Path, pairs: int, params: Any, state: Any) -> None:
     print(f"from {min(gains):.2f} to {max(gains):.2f}\n")
 
 
-def large_fit() -> None:
-    steps = 10_000_000
-    snapshots = [(s, steps * i // 100) for i in range(1, 101) for s in TRACKED]
-    tracemalloc.start()
+def ordinary(folder: pathlib.Path, params: Any, state: Any) -> None:
+    """From plain checkpoints, with and without the `ema(0.999)` that they hold."""
+    rows = []
+    for tracked in (None, 0.999):
+        results = []
+        for name, target in list(TARGETS.items())[:-1]:
+            true = flat(ema_jax.ema_params(state, name=name))
+            with warnings.catch_warnings(action="ignore"):
+                rebuilt, error = posthoc.rebuild(folder, target, tracked=tracked)
+            miss = np.linalg.norm(flat(rebuilt) - true) / np.linalg.norm(true - flat(params))
+            results.append((miss, miss / error))
+        low, high = np.min(results, 0), np.max(results, 0)
+        rows.append((tracked, *(f"{a:.2g} to {b:.2g}" for a, b in zip(low, high, strict=True))))
+    print_table((f"{folder.name}: tracked", "True error", "True error / .error"), rows)
+
+
+def large_fit(steps: int, pairs: int) -> None:
+    snapshots = [(s, steps * i // pairs) for i in range(1, pairs + 1) for s in TRACKED]
     start = time.perf_counter()
     posthoc.fit(snapshots, power(0.15), steps)
-    seconds, peak = time.perf_counter() - start, tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    print(f"A fit of 200 snapshots over {steps:,} steps: {seconds:.1f} s, {peak / 1e6:.0f} MB\n")
+    print(
+        f"A fit of {2 * pairs} snapshots over {steps:,} steps: {time.perf_counter() - start:.2f} s"
+    )
+
+
+def large_rebuild(leaves: int, size: int) -> None:
+    """From 8 pairs of snapshots. Linux reports the memory, since Orbax's is not Python's."""
+
+    def memory(field: str) -> int:
+        return int(pathlib.Path("/proc/self/status").read_text().split(field)[1].split()[0]) * 1024
+
+    weights = list(jax.random.normal(jax.random.key(0), (leaves, size)))
+    with tempfile.TemporaryDirectory() as folder:
+        with posthoc.Tracker(folder) as tracker:
+            state = tracker.transform.init(weights)
+            for step in range(1, 81):
+                state = tracker.transform.update(weights, state, weights)[1]
+                if step % 10 == 0:
+                    tracker.save(state)
+        pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        before, start = memory("VmRSS:"), time.perf_counter()
+        posthoc.rebuild(folder, power(0.2))
+        seconds, peak = time.perf_counter() - start, memory("VmHWM:") - before
+    print(f"A rebuild of {leaves} leaves of {size:,}: {seconds:.1f} s, {peak / 1e6:.0f} MB")
 
 
 def main() -> None:
     print_machine()
-    large_fit()
+    for steps, pairs in ((10_000_000, 100), (100_000, 100), (100_000, 1000)):
+        large_fit(steps, pairs)
+    for leaves, size in (
+        ((1, 1 << 24), (32, 1 << 21), (1000, 64)) if sys.platform == "linux" else ()
+    ):
+        large_rebuild(leaves, size)
     for name, optimizer in OPTIMIZERS.items():
         with tempfile.TemporaryDirectory() as folder:
             params, state = train(optimizer, pathlib.Path(folder))
             for pairs in (8, 32):
                 print(f"{name}, {pairs} pairs: |rebuilt - true| / |true - last raw weights|\n")
                 compare(pathlib.Path(folder), pairs, params, state)
+                ordinary(pathlib.Path(folder, f"ordinary-{pairs}"), params, state)
 
 
 if __name__ == "__main__":

@@ -105,9 +105,9 @@ class Mix:
                 for each in tiles(part, piece):
                     sink(path, region, each, [x[index_of(each, part)] for x in results])
 
-        memory = (keeping if keeps else at_once) + 2 * max(chunks, default=0)
+        memory = (keeping if keeps else at_once) + max(chunks, default=0)  # As it is decoded.
         for box in tiles(region, cell, aligned=True):
-            yield Job(functools.partial(job, box), memory, math.prod(shape_of(box)))
+            yield Job(functools.partial(job, box), memory, sum(chunks), math.prod(shape_of(box)))
 
     def _ask_witness(self, path: Path, box: Box, results: list[np.ndarray], used: Source) -> None:
         if self._witness is None or not is_averaged(results[0].dtype):

@@ -18,7 +18,7 @@ from ema_jax._storage._source import Leaf, nested
 
 COMMIT_FILE = "commit_success.txt"
 _TREE_FILE, _STEP_FILE = "_METADATA", "_CHECKPOINT_METADATA"
-_CHUNK = 1 << 22  # Elements. Each chunk that is written is a file.
+_CHUNK = 1 << 20  # Elements. Each chunk that is written is a file.
 
 
 class _Array(Leaf):

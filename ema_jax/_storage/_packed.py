@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ema_jax._storage._boxes import Box, Shape, runs, shape_of, whole
-from ema_jax._storage._location import Location
+from ema_jax._storage._location import Location, is_remote
 from ema_jax._storage._source import Leaf
 
 
@@ -23,6 +23,7 @@ class Packed(Leaf):
         ):
             raise ValueError("an array's size does not match its shape")
         self.file, self.spans, self._shape, self._dtype = file, spans, shape, dtype
+        self._is_remote = is_remote(file)
 
     @property
     def shape(self) -> Shape:
@@ -37,18 +38,20 @@ class Packed(Leaf):
         box = whole(self.shape) if box is None else box
         array, (starts, length) = np.empty(shape_of(box), self.dtype), runs(box, self.shape)
         rows = array.reshape(len(starts), length).view(np.uint8)
-        with self.file.open("rb") as file:
+        # Unbuffered, since each further system call makes the threads queue for the GIL.
+        with self.file.open("rb") if self._is_remote else open(self.file, "rb", 0) as file:
             for start, row in zip(starts, rows, strict=True):
                 self._fill(file, start * self.dtype.itemsize, row)
         return array
 
     def _fill(self, file: Any, skip: int, row: np.ndarray) -> None:
         for offset, length in self.spans:
-            part = row[: max(length - skip, 0)]
-            if part.size:
-                file.seek(offset + skip)
-                if file.readinto(part.data) != part.size:
+            part = rest = row[: max(length - skip, 0)]
+            file.seek(offset + min(skip, length))
+            while rest.size:
+                if not (count := file.readinto(rest.data)):
                     raise ValueError(f"{self.file} was cut short while it was read. Try again.")
+                rest = rest[count:]
             row, skip = row[part.size :], max(skip - length, 0)
 
 

@@ -1,8 +1,10 @@
 """The safetensors format: one file, or shards and their index."""
 
+import itertools
 import json
 import math
 import operator
+import os
 import pathlib
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -36,6 +38,7 @@ _DTYPES = {
     },
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_PIECES_A_FLUSH = 128
 _MAX_HEADER = 100_000_000  # The format's own limit.
 
 
@@ -133,6 +136,8 @@ def stream_safetensors(
     text += b" " * (-len(text) % 8)
     file.write_bytes(len(text).to_bytes(8, "little") + text)
 
+    pieces = itertools.count(1)
+
     def write(path: Path, _: Box, box: Box, results: list[np.ndarray]) -> None:
         (array,), (starts, length) = results, runs(box, layouts[path].shape)
         rows = np.ascontiguousarray(array).reshape(len(starts), length).view(np.uint8)
@@ -140,6 +145,8 @@ def stream_safetensors(
             for start, row in zip(starts, rows, strict=True):
                 handle.seek(8 + len(text) + offsets[path] + start * array.itemsize)
                 handle.write(row.data)
+            if next(pieces) % _PIECES_A_FLUSH == 0:  # So the disk works during the sums, not after.
+                os.fsync(handle.fileno())
 
     mix.run([(path, whole(layouts[path].shape)) for path in offsets], write)
 

@@ -1,6 +1,7 @@
 """The mix's arithmetic, for one piece. It alone has the rules for odd values."""
 
 import functools
+import operator
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from ema_jax._storage._boxes import Box, shape_of
 from ema_jax._storage._source import Leaf
 
 _VARIANCE = re.compile(r"(^|[/_.])var(iance)?($|[/_.])")
+_BFLOAT16 = np.dtype(jnp.bfloat16)
 BLOCK = 1 << 18  # Elements at a time, so that the sums stay in the processor's cache.
 
 
@@ -31,7 +33,10 @@ def mixed(
     def inputs() -> Iterator[np.ndarray]:
         return (leaf.read(box).reshape(-1) for leaf in leaves)
 
-    totals, is_mixed_sign = _sums(inputs(), columns, dtype), (columns < 0).any()
+    # A plain mean needs one product, at the end, unless its sum could overflow.
+    wide = np.dtype(complex if dtype.kind == "c" else float)
+    scale = columns.flat[0] if (columns == columns.flat[0]).all() and dtype != wide else 1.0
+    totals, is_mixed_sign = _sums(inputs(), columns / scale, wide), (columns < 0).any()
     if is_mixed_sign and _VARIANCE.search(name_of(path)) and dtype.kind != "c":
         # Negative coefficients can push a variance below zero. The lowest one seen then stands in.
         lowest = functools.reduce(np.minimum, (values.astype(float) for values in inputs()))
@@ -41,8 +46,10 @@ def mixed(
     results, is_odd = [], dtype.itemsize > 4
     while totals:
         total = totals.pop(0)
-        if dtype in (jnp.bfloat16, np.float32):  # ml_dtypes takes this way too, but slower.
-            total = total.astype(np.float32)
+        if dtype in (_BFLOAT16, np.float32):  # ml_dtypes takes this way too, but slower.
+            total = np.multiply(total, scale, out=np.empty(total.size, np.float32))
+        else:
+            total *= scale
         is_odd = is_odd or not max(total.max(), -total.min()) <= float(jnp.finfo(dtype).max)
         is_odd = is_odd or (is_mixed_sign and not total.all())
         results.append(total.astype(dtype, copy=False))
@@ -51,30 +58,26 @@ def mixed(
     return [result.reshape(shape_of(box)) for result in results]
 
 
-def _sums(inputs: Iterator[np.ndarray], columns: np.ndarray, dtype: np.dtype) -> list[np.ndarray]:
+def _sums(inputs: Iterator[np.ndarray], columns: np.ndarray, wide: np.dtype) -> list[np.ndarray]:
     """Each row's weighted sum, in float64 or complex128."""
-    wide = complex if dtype.kind == "c" else float
-    # A plain mean needs no products, unless its sum could overflow.
-    is_mean = (columns == columns.flat[0]).all() and dtype != wide
     totals: list[Any] = [None] * columns.shape[1]
     for values, column in zip(inputs, columns, strict=True):
         for row in np.flatnonzero(column):
             if totals[row] is None:
-                totals[row] = values.astype(wide)
-                if not is_mean:
-                    totals[row] *= column[row]
-                continue
+                totals[row] = np.empty(values.size, wide)
+                combine = np.copyto
+            else:
+                combine = operator.iadd
             for start in range(0, values.size, BLOCK):
                 block = _cheap_to_add(values[start : start + BLOCK])
-                totals[row][start : start + BLOCK] += (
-                    block if is_mean else np.multiply(block, column[row], dtype=wide)
-                )
+                term = block if column[row] == 1 else np.multiply(block, column[row], dtype=wide)
+                combine(totals[row][start : start + BLOCK], term)
         del values  # Before the next is read.
-    return [np.multiply(x, columns.flat[0], out=x) for x in totals] if is_mean else totals
+    return totals
 
 
 def _cheap_to_add(values: np.ndarray) -> np.ndarray:
-    if values.dtype == jnp.bfloat16:  # The top half of a float32. A shift is twice as fast.
+    if values.dtype == _BFLOAT16:  # The top half of a float32. A shift is twice as fast.
         return np.left_shift(values.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
     return values
 
