@@ -39,12 +39,13 @@ __all__ = [
 
 if TYPE_CHECKING:
     from ema_jax import checkpoint as checkpoint
+    from ema_jax import keras as keras
     from ema_jax import nnx as nnx
     from ema_jax import posthoc as posthoc
 else:
 
     def __getattr__(name: str) -> object:
-        # These import Orbax or NNX, which take seconds, so they load on first use.
-        if name in ("checkpoint", "nnx", "posthoc"):
+        # These import Orbax, Keras or NNX, which take seconds, so they load on first use.
+        if name in ("checkpoint", "keras", "nnx", "posthoc"):
             return importlib.import_module(f"ema_jax.{name}")
         raise AttributeError(f"module 'ema_jax' has no attribute {name!r}")

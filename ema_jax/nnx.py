@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax
 import optax
 from flax import nnx
+from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from ema_jax import _training
@@ -24,6 +25,9 @@ from ema_jax._optax import (
     warn_if_stale,
 )
 from ema_jax._state import ParamsEmaState
+
+if not hasattr(nnx, "as_pure"):
+    raise ImportError('ema_jax.nnx needs Flax 0.12.7 or later. Run: pip install "flax>=0.12.7"')
 
 __all__ = ["Optimizer", "ema_model", "migrate", "recompute_batch_stats"]
 
@@ -72,16 +76,7 @@ class Optimizer(nnx.Optimizer):
 
     def set_ema(self, model: nnx.Module, *, step: int) -> None:
         """Restarts the averages from `model`, with the schedule at `step`."""
-        opt_state = set_ema(
-            nnx.as_pure(self.opt_state),
-            nnx.state(model, self.wrt),
-            step=step,
-            name=self.ema_name,
-            check_order=self.check_order,
-        )
-        averages = restarted(nnx.as_pure(self.ema_collections), self._followed(model))
-        nnx.update(self.opt_state, nnx.state(opt_state))
-        nnx.update(self.ema_collections, averages)
+        restart(self, model, step)
 
     def _ema_state(self) -> ParamsEmaState:
         return read_state(self.opt_state, self.ema_name, self.check_order)
@@ -90,10 +85,30 @@ class Optimizer(nnx.Optimizer):
         return nnx.as_pure(nnx.state(model, self.ema_filter))
 
 
+def restart(optimizer: nnx.Optimizer, model: nnx.Module, step: int) -> None:
+    """`Optimizer.set_ema`, for Flax's optimizer too."""
+    opt_state = set_ema(
+        nnx.as_pure(optimizer.opt_state),
+        nnx.state(model, optimizer.wrt),
+        step=step,
+        name=getattr(optimizer, "ema_name", None),
+        check_order=getattr(optimizer, "check_order", True),
+    )
+    if isinstance(optimizer, Optimizer):
+        averages = restarted(nnx.as_pure(optimizer.ema_collections), optimizer._followed(model))
+        nnx.update(optimizer.ema_collections, averages)
+    nnx.update(optimizer.opt_state, nnx.state(opt_state))
+
+
 def ema_model(
-    model: Model, optimizer: nnx.Optimizer, *, name: str | None = None, check_order: bool = True
+    model: Model,
+    optimizer: nnx.Optimizer,
+    *,
+    name: str | None = None,
+    check_order: bool = True,
+    share: bool = False,
 ) -> Model:
-    """A separate model with the averaged weights. It shares no array with `model`.
+    """A separate model with the averaged weights. By default it shares no array with `model`.
 
     Variable types, tied weights and the train or eval mode are kept. What is not averaged, such
     as frozen weights and Dropout's keys, is copied from `model`. No gradient flows through it.
@@ -103,6 +118,8 @@ def ema_model(
         optimizer: An `nnx.Optimizer` whose chain ends in `ema`, or this module's `Optimizer`.
         name: Which entry of an `optax.named_chain`, where there are several averages.
         check_order: Whether to refuse an average that is misplaced in its chain.
+        share: Use `model`'s own arrays for what is not averaged, such as LoRA's frozen base. The
+            result then lasts until `model` is donated.
     """
     averages: dict[Path, Any] = {}
     if isinstance(optimizer, Optimizer):
@@ -115,10 +132,11 @@ def ema_model(
         averages |= by_path(drop_in(optimizer.ema_collections, optimizer._followed(model)))
     state = read_state(optimizer.opt_state, name, check_order)
     params = nnx.state(model, optimizer.wrt)
-    averages |= by_path(drop_in(state.ema_params, params))
+    averaged = by_path(drop_in(state.ema_params, params))
+    averages |= {path: averaged[path] for path in by_path(state.ema_params)}
     if check_order:
         warn_if_stale(optimizer.opt_state, state, params, optimizer.step[...])
-    return _copy(model, averages)
+    return _copy(model, averages, share)
 
 
 def migrate(
@@ -179,12 +197,14 @@ def recompute_batch_stats(
     return _copy(model, by_path(_training.recompute_batch_stats(forward, statistics, batches)))
 
 
-def _copy(model: Model, replacements: dict[Path, Any]) -> Model:
-    """Copies every array, so that donating the live model or the optimizer cannot delete one."""
+def _copy(model: Model, replacements: dict[Path, Any], share: bool = False) -> Model:
+    """Copies arrays, so that donating the live model or the optimizer cannot delete one."""
 
     def copy(path: Path, leaf: Any) -> Any:
         leaf = replacements.get(path, leaf)
-        return jax.lax.stop_gradient(fresh_copy(leaf)) if isinstance(leaf, jax.Array) else leaf
+        if isinstance(leaf, jax.Array) and (path in replacements or not share):
+            leaf = fresh_copy(leaf)
+        return jax.lax.stop_gradient(leaf) if isinstance(leaf, Tracer) else leaf
 
     structure, state = nnx.split(model)
     return nnx.merge(structure, map_leaves(copy, state))

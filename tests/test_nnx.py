@@ -117,3 +117,36 @@ def test_bad_input():
     with pytest.raises(ValueError, match="training mode"):
         model.eval()
         ema_jax.nnx.recompute_batch_stats(Model.__call__, model, [X])
+
+
+def test_sharing_copies_only_what_is_averaged():
+    model = Model()
+    optimizer = nnx.Optimizer(model, sgd_ema(mask=ema_jax.select("*lora_a")), wrt=nnx.LoRAParam)
+    train_step(model, optimizer)
+    shared, copied = (ema_model(model, optimizer, share=share) for share in (True, False))
+    chex.assert_trees_all_equal(nnx.state(shared), nnx.state(copied))
+
+    def buffers(*nodes):
+        arrays = jax.tree.leaves([nnx.state(x, nnx.Not(nnx.RngState)) for x in nodes])
+        return {array.unsafe_buffer_pointer() for array in arrays}
+
+    own = buffers(shared) - buffers(model, optimizer)
+    assert own == {shared.last.lora.lora_a[...].unsafe_buffer_pointer()}
+    assert buffers(copied).isdisjoint(buffers(model, optimizer))
+    before = jax.tree.leaves(nnx.state(model))
+    shared(X)  # Its statistics and its keys advance, and the live model's do not.
+    chex.assert_trees_all_equal(jax.tree.leaves(nnx.state(model)), before)
+
+
+@pytest.mark.parametrize(("make", "wrt"), [(Optimizer, nnx.Param), (nnx.Optimizer, nnx.LoRAParam)])
+def test_export_and_resume(tmp_path, make, wrt):
+    first, second = ((model, make(model, sgd_ema(), wrt=wrt)) for model in (Model(), Model()))
+    for _ in range(2):
+        train_step(*first)
+    ema_jax.checkpoint.export(tmp_path / "run", first)
+    exported = ema_jax.checkpoint.load(tmp_path / "run.ema.safetensors", nnx.state(first[0]))
+    chex.assert_trees_all_equal(exported, nnx.state(ema_model(*first)))
+    assert ema_jax.checkpoint.resume(tmp_path / "run", second) == second
+    train_step(*first)
+    train_step(*second)
+    chex.assert_trees_all_equal(nnx.state(second), nnx.state(first), strict=True)

@@ -12,7 +12,7 @@ import pytest
 import ema_jax
 from ema_jax.cli import main
 
-MODULES = ["schedules", "presets", "momentum", "nnx", "checkpoint", "posthoc"]
+MODULES = ["schedules", "presets", "momentum", "nnx", "keras", "checkpoint", "posthoc"]
 
 
 def signature(function):
@@ -70,7 +70,7 @@ import ema_jax
 print(*(set(sys.modules) - before))
 """
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    heavy = "orbax", "flax.nnx", "matplotlib", "safetensors", "tqdm", "ema_jax.cli"
+    heavy = "orbax", "flax.nnx", "keras", "matplotlib", "safetensors", "tqdm", "ema_jax.cli"
     assert "ema_jax._core" in loaded
     assert [name for name in loaded if name.startswith(heavy)] == []
 

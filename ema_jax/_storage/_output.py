@@ -35,6 +35,17 @@ def names_a_folder(path: PathLike) -> bool:
     return os.fspath(path).endswith(("/", os.sep))
 
 
+def file_prefix(prefix: PathLike) -> str:
+    """The start of some files' names."""
+    location(prefix)
+    if os.path.basename(prefix := os.fspath(prefix)) in ("", ".", ".."):
+        raise ValueError(
+            f"The prefix {prefix!r} is a folder, so the files would be hidden. "
+            "Add a name, as in 'folder/model'."
+        )
+    return prefix
+
+
 def check_is_file(path: PathLike) -> None:
     if names_a_folder(path) or location(path).is_dir():
         raise IsADirectoryError(f"{path} is a folder, where a file's name is needed. Add one.")
