@@ -6,6 +6,7 @@ nav:
   - frameworks.md
   - migrating.md
   - checkpoints.md
+  - averaging.md
   - scale.md
   - posthoc.md
   - porting.md

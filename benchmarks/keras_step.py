@@ -25,7 +25,12 @@ def fitter(width: int, batch: int, use_ema: bool = False, callbacks: tuple = ())
     model = keras.Model(inputs, x)
     model.compile(keras.optimizers.AdamW(use_ema=use_ema), "mse")
     data = np.random.default_rng(0).standard_normal((STEPS * batch, 32, width), np.float32)
-    return Contender(lambda: model.fit(data, data, batch, verbose=0, callbacks=[*callbacks]), 0)
+
+    def fit() -> None:
+        model.fit(data, data, batch, verbose=0, callbacks=[*callbacks])
+        model.set_weights(model.get_weights())  # use_ema ends with one buffer in two variables.
+
+    return Contender(fit, 0)
 
 
 def main() -> None:

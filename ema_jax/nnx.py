@@ -10,7 +10,7 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from ema_jax import _training
-from ema_jax._base import Path, PyTree, by_path, fresh_copy, map_leaves, warn
+from ema_jax._base import Path, PyTree, by_path, children, fresh_copy, is_box, map_leaves, warn
 from ema_jax._core import ema_init
 from ema_jax._optax import (
     continued,
@@ -25,9 +25,6 @@ from ema_jax._optax import (
     warn_if_stale,
 )
 from ema_jax._state import ParamsEmaState
-
-if not hasattr(nnx, "as_pure"):
-    raise ImportError('ema_jax.nnx needs Flax 0.12.7 or later. Run: pip install "flax>=0.12.7"')
 
 __all__ = ["Optimizer", "ema_model", "migrate", "recompute_batch_stats"]
 
@@ -70,7 +67,7 @@ class Optimizer(nnx.Optimizer):
         before = self._ema_state().ema_step
         updates = super().update(model, grads, **kwargs)
         after = self._ema_state()._replace(ema_params=None)
-        averages = follow(nnx.as_pure(self.ema_collections), self._followed(model), before, after)
+        averages = follow(_pure(self.ema_collections), self._followed(model), before, after)
         nnx.update(self.ema_collections, averages)
         return updates
 
@@ -82,20 +79,20 @@ class Optimizer(nnx.Optimizer):
         return read_state(self.opt_state, self.ema_name, self.check_order)
 
     def _followed(self, model: nnx.Module) -> PyTree:
-        return nnx.as_pure(nnx.state(model, self.ema_filter))
+        return _pure(nnx.state(model, self.ema_filter))
 
 
 def restart(optimizer: nnx.Optimizer, model: nnx.Module, step: int) -> None:
     """`Optimizer.set_ema`, for Flax's optimizer too."""
     opt_state = set_ema(
-        nnx.as_pure(optimizer.opt_state),
+        _pure(optimizer.opt_state),
         nnx.state(model, optimizer.wrt),
         step=step,
         name=getattr(optimizer, "ema_name", None),
         check_order=getattr(optimizer, "check_order", True),
     )
     if isinstance(optimizer, Optimizer):
-        averages = restarted(nnx.as_pure(optimizer.ema_collections), optimizer._followed(model))
+        averages = restarted(_pure(optimizer.ema_collections), optimizer._followed(model))
         nnx.update(optimizer.ema_collections, averages)
     nnx.update(optimizer.opt_state, nnx.state(opt_state))
 
@@ -157,7 +154,7 @@ def migrate(
         tx: The same optimizer, with the new averages.
         step: As for `ema_jax.migrate`.
     """
-    old, options = nnx.as_pure(optimizer.opt_state), {}
+    old, options = _pure(optimizer.opt_state), {}
     state, kept = migrate_with_names(old, tx, nnx.state(model, optimizer.wrt), step)
     ready = optax.GradientTransformation(lambda params: state, tx.update)  # Makes no moments.
     if not has_ema(state, check_order=False):
@@ -168,10 +165,10 @@ def migrate(
             options = dict(ema_collections=optimizer.ema_filter, check_order=optimizer.check_order)
         new = Optimizer(model, ready, wrt=optimizer.wrt, ema_name=name, **options)  # pyright: ignore
         if is_kept and isinstance(optimizer, Optimizer):
-            averages = continued(nnx.as_pure(new.ema_collections), optimizer.ema_collections)
+            averages = continued(_pure(new.ema_collections), optimizer.ema_collections)
             nnx.update(new.ema_collections, averages)
     new.tx = tx
-    new.step.set_value(optimizer.step[...])
+    new.step[...] = optimizer.step[...]
     return new
 
 
@@ -191,10 +188,15 @@ def recompute_batch_stats(
         # A copy, since `apply` may donate the model.
         nnx.update(scratch, jax.tree.map(fresh_copy, statistics))
         apply(scratch, batch)
-        return nnx.as_pure(nnx.state(scratch, nnx.BatchStat))
+        return _pure(nnx.state(scratch, nnx.BatchStat))
 
-    statistics = nnx.as_pure(nnx.state(model, nnx.BatchStat))
+    statistics = _pure(nnx.state(model, nnx.BatchStat))
     return _copy(model, by_path(_training.recompute_batch_stats(forward, statistics, batches)))
+
+
+def _pure(tree: PyTree) -> PyTree:
+    """The arrays, out of their variables. `nnx.as_pure` needs Flax 0.12.7."""
+    return jax.tree.map(lambda x: children(x)[0][0][1] if is_box(x) else x, tree, is_leaf=is_box)
 
 
 def _copy(model: Model, replacements: dict[Path, Any], share: bool = False) -> Model:

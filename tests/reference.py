@@ -8,7 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax.sharding import AxisType
+
+
+def needs(package, version):
+    """Skips a test under the lowest versions that we install beside."""
+    pytest.importorskip(package, version)
 
 
 def load_trace(name):

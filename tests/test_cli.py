@@ -12,6 +12,7 @@ from tests.models import make_state
 PNG = b"\x89PNG"
 
 
+@pytest.mark.slow
 def test_the_demo_learns_under_pmap(tmp_path, capsys):
     pytest.importorskip("mnist1d")
     assert main(["demo", "--steps", "400", "--seed", "1", "-o", str(tmp_path / "new")]) == 0
@@ -73,6 +74,7 @@ def test_bad_input_is_one_line(tmp_path, monkeypatch, capsys, arguments, message
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_truncated_snapshot_is_one_line(tmp_path):
     tracker, params = posthoc.Tracker(tmp_path), list(np.random.default_rng(0).random((60, 20_000)))
     tracker.save(tracker.transform.update(params, tracker.transform.init(params), params)[1])

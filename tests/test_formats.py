@@ -20,6 +20,7 @@ from flax import nnx, serialization
 
 import ema_jax
 from ema_jax import checkpoint, posthoc, schedules
+from tests.reference import needs
 
 SAMPLES = pathlib.Path(__file__).parent / "formats" / "0.1"
 AVERAGE = 1 / 16 + 2 / 8 + 3 / 4 + 4 / 2  # A flat decay of 0.5 over 1, 2, 3, 4.
@@ -44,7 +45,9 @@ def new_state(*more):
 
 def step(state):
     statistics = jax.tree.map(lambda x: x + 1, state.collections)
-    return state.apply_gradients(grads=optax.tree.ones_like(state.params), collections=statistics)
+    return state.apply_gradients(
+        grads=optax.tree_utils.tree_ones_like(state.params), collections=statistics
+    )
 
 
 def new_optimizer():
@@ -110,6 +113,7 @@ def test_schedule_configs():
 
 
 def test_pickled_states(tmp_path):
+    needs("optax", "0.2.6")
     saved = pickle.loads(gzip.decompress((SAMPLES / "states.pickle.gz").read_bytes()))
     tracker = posthoc.Tracker(tmp_path, [schedules.uniform(), schedules.constant(0)])
     fresh = new_state(("posthoc", tracker.transform))

@@ -86,7 +86,8 @@ def test_validation_sees_the_average_and_training_does_not(tmp_path):
 
 def test_files_and_resuming(tmp_path):
     whole, unbroken = new_model(), Ema(0.9)
-    whole.fit(**FIT, epochs=2, callbacks=[unbroken])
+    for _ in range(2):
+        whole.fit(**FIT, callbacks=[unbroken])
     model, first = new_model(), Ema(0.9, prefix=tmp_path / "run")
     model.fit(**FIT, callbacks=[first])
     assert json.loads((tmp_path / "run.ema.json").read_text()) == {"ema_step": 6}
@@ -102,6 +103,7 @@ def test_files_and_resuming(tmp_path):
     chex.assert_trees_all_equal(fresh.get_weights(), new_model().get_weights())
     assert fresh.optimizer.iterations.numpy() == 0
 
+    assert not np.array_equal(first.ema_weights[0], unbroken.ema_weights[0])
     model.fit(**FIT, callbacks=[second := Ema(0.9, prefix=tmp_path / "run")])
     chex.assert_trees_all_equal(second.ema_weights, unbroken.ema_weights)
     (tmp_path / "run.ema.json").unlink()

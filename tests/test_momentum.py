@@ -28,14 +28,16 @@ def test_trace(name):
         params, state = step(params, state, gradient(params, entry["gradient"]))
         np.testing.assert_allclose(params, entry["params"], atol=2e-5)
         np.testing.assert_allclose(momentum.velocities(state), entry["velocity"], atol=2e-5)
-        assert optax.tree.get(state, "learning_rate") == pytest.approx(entry["learning_rate"])
+        assert optax.tree_utils.tree_get(state, "learning_rate") == pytest.approx(
+            entry["learning_rate"]
+        )
 
 
 class TestVariants(chex.TestCase):
     @chex.variants(with_jit=True, without_jit=True, with_pmap=True)
     def test_velocities_across_a_partition(self):
         parts = {"x": momentum.sgd(0.1, 0.9), "y": momentum.sgd(0.2, 0.5)}
-        state = optax.partition(parts, {"a": "x", "b": "y"}).init(small_params())
+        state = optax.multi_transform(parts, {"a": "x", "b": "y"}).init(small_params())
 
         @self.variant
         def halved(state, velocities, factor):

@@ -9,7 +9,7 @@ from flax import nnx
 import ema_jax
 from ema_jax.nnx import Optimizer, ema_model
 from tests.models import X
-from tests.reference import float64_average, warm_decays
+from tests.reference import float64_average, needs, warm_decays
 
 
 class Model(nnx.Module):
@@ -50,6 +50,8 @@ def sgd_ema(**options):
     ],
 )
 def test_the_averaged_model(make, wrt, averaged, options):
+    if "mask" in options:
+        needs("flax", "0.12.7")
     model = Model()
     optimizer, history = make(model, sgd_ema(**options), wrt=wrt), [values(model, averaged)]
     for _ in range(4):
@@ -92,10 +94,11 @@ def test_set_ema_and_a_named_average():
 
 
 def test_a_bfloat16_teacher_inside_the_step_passes_no_gradient():
+    needs("flax", "0.12.7")
     model = nnx.Linear(4, 4, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     optimizer = Optimizer(model, sgd_ema(mask=ema_jax.select("kernel")), wrt=nnx.Param)
     grads = nnx.jit(nnx.grad(lambda m, o: ema_model(m, o)(X).sum()))(model, optimizer)
-    assert optax.tree.norm(grads) == 0
+    assert not any(leaf.any() for leaf in jax.tree.leaves(grads))
     assert ema_model(model, optimizer).kernel.dtype == jnp.bfloat16
 
 
@@ -120,6 +123,7 @@ def test_bad_input():
 
 
 def test_sharing_copies_only_what_is_averaged():
+    needs("flax", "0.12.7")
     model = Model()
     optimizer = nnx.Optimizer(model, sgd_ema(mask=ema_jax.select("*lora_a")), wrt=nnx.LoRAParam)
     train_step(model, optimizer)

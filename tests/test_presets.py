@@ -12,7 +12,7 @@ from flax import jax_utils
 
 import ema_jax
 from ema_jax import ema_params, presets, schedules
-from tests.reference import float64_average, load_trace, stepper, train
+from tests.reference import float64_average, load_trace, needs, stepper, train
 
 FOLDER = pathlib.Path(__file__).parent / "traces"
 AVERAGES = sorted(path.stem for path in FOLDER.glob("*.json") if "call" in load_trace(path.stem))
@@ -142,6 +142,7 @@ def test_the_keras_callback_resumes_with_set_ema():
 
 @pytest.mark.parametrize(("x64", "dtype"), [(False, jnp.float32), (True, jnp.float64)])
 def test_use_double_holds_over_a_million_steps(x64, dtype):
+    needs("jax", "0.8")
     steps, decay, rng = 1_000_000, 0.999999, np.random.default_rng(0)
     trajectory = (1.5 + rng.normal(0, 1e-4, (steps, 8)).cumsum(0)).astype(np.float32)
     expected = decay**steps + (1 - decay) * decay ** np.arange(steps)[::-1] @ trajectory

@@ -133,7 +133,7 @@ def test_a_teacher_passes_no_gradient():
     def teacher(params):
         return state.apply_fn(state.replace(params=params).ema_variables, X).sum()
 
-    assert optax.tree.norm(jax.jit(jax.grad(teacher))(state.params)) == 0
+    assert not any(x.any() for x in jax.tree.leaves(jax.jit(jax.grad(teacher))(state.params)))
 
 
 @pytest.mark.parametrize(

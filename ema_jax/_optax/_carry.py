@@ -25,8 +25,8 @@ from ema_jax._base import (
     scalar_beside,
     wrapped_key,
 )
-from ema_jax._optax._order import chain_entries, only_averages
-from ema_jax._state import fields
+from ema_jax._optax._order import chain_entries, holds, only_averages
+from ema_jax._state import fields, is_average
 
 _Part: TypeAlias = tuple[Path, Any]  # A node with its path.
 
@@ -41,7 +41,7 @@ def carried(old: PyTree, new: PyTree, params: PyTree) -> dict[Path, Any]:
 
     def match(path: Path, old: Any, new: Any) -> None:
         wanted, had = _parts(path, new, None), _parts(path, old, shapes)
-        if _is_unordered(old, shapes):
+        if _is_unordered(old, shapes) or _is_unordered(new, None):
             had = _in_order_of(wanted, had)
         for ours, theirs in itertools.zip_longest(wanted, had):
             if ours is None or theirs is None or not _are_alike(ours[1], theirs[1]):
@@ -78,22 +78,27 @@ def _entries(node: Any) -> dict[str, Any]:
 
 def _key_sets(node: Any) -> Iterator[frozenset[str]]:
     entries = _entries(_unboxed(node))
-    if chain_entries(node) is None:
+    if chain_entries(node) is None and not _is_plain_named_chain(node, None):
         yield frozenset(entries)
     for child in entries.values():
         yield from _key_sets(child)
 
 
 def _is_plain_named_chain(node: Any, shapes: Collection[frozenset[str]] | None) -> bool:
-    """Whether this plain dict holds only further states, and is like no node of the new state."""
-    if shapes is None or type(node) is not dict or chain_entries(node):
+    """Whether this plain dict is a named_chain's: restored without a target, or optax 0.2.4's.
+
+    It holds only further states. In the new state, which has no `shapes`, it holds an average. In
+    the old one, it is like no node of the new.
+    """
+    if type(node) is not dict or chain_entries(node):
         return False
     entries = _entries(node)
-    arrays = (jax.tree_util.all_leaves([_unboxed(child)]) for child in entries.values())
-    return frozenset(entries) not in shapes and not any(arrays)
+    if any(jax.tree_util.all_leaves([_unboxed(child)]) for child in entries.values()):
+        return False
+    return holds(node, is_average) if shapes is None else frozenset(entries) not in shapes
 
 
-def _is_unordered(node: Any, shapes: Collection[frozenset[str]]) -> bool:
+def _is_unordered(node: Any, shapes: Collection[frozenset[str]] | None) -> bool:
     if _is_plain_named_chain(node, shapes):
         return True
     return any(_is_unordered(child, shapes) for child in (chain_entries(node) or {}).values())
@@ -115,7 +120,12 @@ def _in_order_of(wanted: list[_Part], had: list[_Part]) -> list[_Part]:
     left, ordered = list(had), []
     for path, node in wanted:
         alike = [index for index, part in enumerate(left) if _are_alike(node, part[1])]
-        named = [index for index in alike if left[index][0] == path]
+        named = [index for index in alike if left[index][0] == path[-len(left[index][0]) :]]
+        if not named and len(alike) > 1 and any(x.ndim for x in jax.tree.leaves(node)):
+            raise ValueError(
+                f"Several parts of the old state fit {name_of(path)!r}, and their order is lost. "
+                "Keep the names of the old named_chain."
+            )
         if alike:
             ordered.append(left.pop((named or alike)[0]))
     return ordered + left

@@ -119,6 +119,9 @@ def stream_orbax(folder: Location, mix: Mix) -> None:
         return _tensorstore().open(spec, create=True, dtype=dtype, context=info.ts_context)
 
     class Writer(handlers.NumpyHandler):
+        def memory_size(self, values: Any) -> list[tuple[int, int]]:
+            return [(0, 0)] * len(values)
+
         async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
             opening = {x.path: created(x.path, info) for x, info in zip(values, infos, strict=True)}
             stores = {path: await each for path, each in opening.items()}

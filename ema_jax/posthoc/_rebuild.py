@@ -105,5 +105,6 @@ def mix_of(run: Run, plans: list[Plan]) -> Mix:
     rows /= rows.sum(2, keepdims=True)
     needed = [*(index for index in np.flatnonzero(usage).tolist() if index != anchor), anchor]
     # After a run diverges, all the snapshots that are used may share a NaN. The first lacks it.
-    witness = functools.cache(lambda: run.sources([0])[0])
-    return Mix(run.sources(needed), rows[:, 0, needed], storage_dtype, rows[:, 1, needed], witness)
+    sources, is_open = run.sources(needed), run.snapshots[needed[0]][1] == run.snapshots[0][1]
+    witness = functools.cache(lambda: (sources if is_open else run.sources([0]))[0])
+    return Mix(sources, rows[:, 0, needed], storage_dtype, rows[:, 1, needed], witness)

@@ -197,7 +197,7 @@ def test_a_model_folder_out(tmp_path):
     assert json.loads((out / "config.json").read_text()) == {"dtype": "float32", "n": 4}
     index = json.loads((out / "model.safetensors.index.json").read_text())
     assert index["metadata"]["total_size"] == 5 * 4 + 8
-    expected = optax.tree.cast(model(3), np.float32) | {"count": model(4)["count"]}
+    expected = optax.tree_utils.tree_cast(model(3), np.float32) | {"count": model(4)["count"]}
     chex.assert_trees_all_equal(checkpoint.load(out), expected, strict=True)
     checkpoint.write_average("plain/", ["new/out/model-00001-of-00002.safetensors"], item=None)
     assert (tmp_path / "plain/model.safetensors").exists()

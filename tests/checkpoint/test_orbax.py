@@ -19,7 +19,7 @@ from ema_jax.checkpoint import load_ema
 from ema_jax.cli import main
 from tests import test_nnx
 from tests.models import make_state, trained
-from tests.reference import cpu_mesh, small_params, train
+from tests.reference import cpu_mesh, needs, small_params, train
 
 
 def saved(path, tree):
@@ -65,10 +65,12 @@ def test_load_ema_from_a_managers_folder_reads_no_moment(tmp_path):
         chunk.write_bytes(b"unreadable")
     chex.assert_trees_all_equal(load_ema(tmp_path), state.ema_params)
     chex.assert_trees_all_equal(load_ema(tmp_path / "10", collections=True), state.ema_variables)
-    like = on_mesh(optax.tree.cast(make_state(tx).params, jnp.bfloat16), 2)
+    like = on_mesh(optax.tree_utils.tree_cast(make_state(tx).params, jnp.bfloat16), 2)
     loaded = load_ema(tmp_path / "10" / "default", like)
     chex.assert_trees_all_equal(
-        jax.device_get(loaded), optax.tree.cast(state.ema_params, jnp.bfloat16), strict=True
+        jax.device_get(loaded),
+        optax.tree_utils.tree_cast(state.ema_params, jnp.bfloat16),
+        strict=True,
     )
     assert loaded["Dense_0"]["kernel"].sharding == like["Dense_0"]["kernel"].sharding
 
@@ -122,6 +124,7 @@ def test_load_a_whole_nnx_model(tmp_path, make):
 
 
 def test_load_ema_from_nnx(tmp_path):
+    needs("flax", "0.12.7")
     model = test_nnx.Model()
     optimizer = nnx.Optimizer(model, test_nnx.sgd_ema(mask=select("first")), wrt=nnx.Param)
     test_nnx.train_step(model, optimizer)

@@ -15,7 +15,7 @@ from ema_jax.cli import main
 from tests.checkpoint.test_orbax import saved
 from tests.models import make_state
 
-ONE = {"w": np.float32(1)}
+ONE = {"w": np.ones((), np.float32)}
 
 
 @pytest.mark.parametrize("output", ["new/../a.safetensors", "./a.safetensors", "c/x", "c", "hard"])

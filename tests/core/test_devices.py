@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ema_jax import ema, ema_params, switch_ema
-from tests.reference import collectives, cpu_mesh, float64_average, stepper
+from tests.reference import collectives, cpu_mesh, float64_average, needs, stepper
 
 pytestmark = pytest.mark.device
 OPTIONS = {
@@ -82,6 +82,7 @@ def test_slices_give_the_bits_of_a_whole_leaf(options):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_slices_of_a_sharded_leaf_need_no_collective(kind):
+    needs("jax", "0.10")
     mesh, params = cpu_mesh(kind=kind), weights((4160, 1024), (4160, 1024), (4100, 1028))
     expected = averaged(dict(dtype=jnp.bfloat16), jax.device_put(params, jax.devices("cpu")[0]))
     specs = P("data"), P(None, "data"), P("data")

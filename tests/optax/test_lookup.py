@@ -7,7 +7,7 @@ import pytest
 from flax import jax_utils
 
 from ema_jax import ema, ema_params, has_ema, select, set_ema, switch_ema
-from tests.reference import small_params, train
+from tests.reference import needs, small_params, train
 
 SGD = optax.sgd(0.1)
 GOOD = optax.chain(SGD, ema())
@@ -32,6 +32,8 @@ GOOD = optax.chain(SGD, ema())
     ],
 )
 def test_a_misplaced_average_is_refused_by_every_lookup(tx, message):
+    if type(tx.init(small_params())) is dict:
+        needs("optax", "0.2.6")
     params = small_params()
     opt_state = tx.init(params)
     for lookup in (ema_params, has_ema, lambda s: set_ema(s, params, step=0)):
@@ -72,7 +74,7 @@ def test_several_averages():
     "average", [ema(mask=select("a")), optax.masked(ema(), {"a": True, "b": False})]
 )
 def test_the_result_is_a_drop_in(average):
-    params = optax.tree.cast(small_params(), jnp.bfloat16)
+    params = optax.tree_utils.tree_cast(small_params(), jnp.bfloat16)
     history, opt_state = train(optax.chain(SGD, average), params, 3)
     result = ema_params(opt_state, history[-1])
     chex.assert_trees_all_equal_shapes_and_dtypes(result, params)

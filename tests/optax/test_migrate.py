@@ -15,7 +15,7 @@ from ema_jax import ema, ema_params, migrate, posthoc, select, shard_over
 from tests import test_nnx
 from tests.checkpoint.test_orbax import saved
 from tests.models import make_state, trained
-from tests.reference import cpu_mesh, float64_average, small_params, train, warm_decays
+from tests.reference import cpu_mesh, float64_average, needs, small_params, train, warm_decays
 
 CLIP, ADAM = optax.clip(0.5), optax.adamw(optax.cosine_decay_schedule(0.1, 20))
 OLD = optax.chain(CLIP, ADAM)
@@ -45,7 +45,11 @@ def restored(state, how, folder):
         (optax.sgd(0.1), None, 1),
         (optax.MultiSteps(OLD, 2), optax.MultiSteps(optax.chain(OLD, ema(0.9)), 2), 2),
         (optax.inject_hyperparams(optax.adam)(0.1), None, 1),
-        (optax.partition({"p": ADAM, "q": optax.adafactor(0.1)}, {"a": "p", "b": "q"}), None, 1),
+        (
+            optax.multi_transform({"p": ADAM, "q": optax.adafactor(0.1)}, {"a": "p", "b": "q"}),
+            None,
+            1,
+        ),
     ],
 )
 def test_adding_an_average_leaves_training_as_it_was(tmp_path, old, new, stride, how):
@@ -107,7 +111,9 @@ def test_changing_options_keeps_values_and_count(tmp_path, options, how):
     migrated = migrate(restored(state, how, tmp_path), tx, params)
     assert jax.tree.map(jax.typeof, migrated) == jax.tree.map(jax.typeof, tx.init(params))
     expected = {"a": params["a"] if "mask" in options else ema_params(state)["a"], "b": params["b"]}
-    expected = optax.tree.cast(optax.tree.cast(expected, options.get("dtype")), jnp.float32)
+    expected = optax.tree_utils.tree_cast(
+        optax.tree_utils.tree_cast(expected, options.get("dtype")), jnp.float32
+    )
     chex.assert_trees_all_equal(ema_params(migrated, params), expected)
     assert train(tx, params, 1, migrated)[1][1].ema_step == 4
 
@@ -131,6 +137,7 @@ def test_a_residual_survives_and_is_folded_into_a_wider_average():
     tx, params = ema(0.5, dynamic=False, compensated=True), jnp.ones(2)
     state = tx.init(params)._replace(ema_residual=jnp.full(2, 2.0**-30))
     assert (migrate(state, ema(compensated=True, offload=True), params).ema_residual != 0).all()
+    needs("jax", "0.8")
     with jax.enable_x64():
         assert (migrate(state, ema(dtype=jnp.float64), params).ema_params == 1 + 2.0**-30).all()
 
@@ -175,6 +182,13 @@ def test_another_optimizer_is_named(other, message):
         migrate(state, optax.chain(other, ema()), params, step=0)
 
 
+def test_states_that_cannot_be_told_apart(tmp_path):
+    first, second = optax.trace(0.5), optax.trace(0.9)
+    state, params = begun(optax.named_chain(("b", first), ("a", second)))
+    with pytest.raises(ValueError, match="order is lost"):
+        migrate(restored(state, "orbax", tmp_path), optax.chain(first, second), params)
+
+
 def test_jit_is_refused():
     with pytest.raises(ValueError, match="outside jit"):
         jax.jit(lambda *run: migrate(run[0], OLD, run[1]))(*begun(OLD))
@@ -189,7 +203,7 @@ def test_onto_a_mesh(tmp_path, kind, how):
     tx = optax.chain(OLD, ema(sharding=shard_over(mesh, "data")))
     migrated = migrate(restored(state, how, tmp_path), tx, placed)
     chex.assert_trees_all_equal(*jax.device_get((migrated, state)))
-    assert optax.tree.get(migrated, "mu")["a"].sharding == placed["a"].sharding
+    assert optax.tree_utils.tree_get(migrated, "mu")["a"].sharding == placed["a"].sharding
     assert ema_params(migrated)["a"].addressable_shards[0].data.shape == (2,)
     after = train(tx, placed, 2, migrated)[1]
     expected = train(optax.chain(OLD, ema()), params, 2, state)[1]

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import ema_jax
 from ema_jax import ema, ema_params, shard_over
-from tests.reference import collectives, cpu_mesh, stepper, train
+from tests.reference import collectives, cpu_mesh, needs, stepper, train
 
 KINDS = pytest.mark.parametrize(
     "kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
@@ -106,6 +106,8 @@ def test_the_average_has_its_weights_sharding(kind, jit_init, options, axes, spe
     ids=["replicated", "jit-init", "tensor"],
 )
 def test_shard_over(kind, options, axes, specs, jit_init):
+    if options.get("offload"):
+        needs("jax", "0.10")
     mesh = cpu_mesh(*axes, kind)
     tx, params = sgd_ema(sharding=shard_over(mesh, "data"), **options), placed(mesh, **specs)
     with jax.set_mesh(mesh):
@@ -119,7 +121,9 @@ def test_shard_over(kind, options, axes, specs, jit_init):
     assert_same_sharding(params, placed(mesh, **specs))
     assert_same_sharding(drop_in, params)
     assert_same_sharding(restarted, opt_state)
-    assert_same_bits(drop_in, optax.tree.cast(on_one_device(**options | {"offload": False}), float))
+    assert_same_bits(
+        drop_in, optax.tree_utils.tree_cast(on_one_device(**options | {"offload": False}), float)
+    )
 
 
 def memory_kinds(tree):
@@ -131,6 +135,7 @@ def memory_kinds(tree):
     "options", [{}, dict(every=2, dtype=jnp.bfloat16, mask=ema_jax.select("kernel", "odd"))]
 )
 def test_offload_through_a_checkpoint(tmp_path, devices, options):
+    needs("jax", "0.10")
     tx, params = sgd_ema(offload=True, **options), placed(cpu_mesh((devices,)), kernel=P("data"))
     params, opt_state, _ = run(tx, params, tx.init(params), 2)
     with ocp.StandardCheckpointer() as checkpointer:
@@ -167,6 +172,7 @@ def test_an_offloaded_average_moves_only_when_due_and_a_leaf_at_a_time():
 
 
 def test_an_offloaded_state_that_came_back_as_numpy_returns_to_the_host():
+    needs("jax", "0.10")
     tx = sgd_ema(offload=True)
     _, opt_state = train(tx, weights(), 1, jax.device_get(tx.init(weights())))
     assert memory_kinds(ema_params(opt_state)) == {"pinned_host"}

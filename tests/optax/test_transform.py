@@ -131,7 +131,7 @@ def test_leaves_with_no_usable_update_keep_their_value():
 def test_optax_tree_tools():
     tx = optax.chain(optax.adam(0.1), ema(mask=ema_jax.select("a"), compensated=True))
     opt_state = tx.init(small_params())
-    assert optax.tree.get(opt_state, "count") == 0
+    assert optax.tree_utils.tree_get(opt_state, "count") == 0
     assert opt_state[1]._fields == (
         "ema_step",
         "ema_rate",
@@ -139,7 +139,7 @@ def test_optax_tree_tools():
         "ema_residual",
         "ema_skipped",
     )
-    mapped = optax.tree.map_params(tx, lambda x: x + 1, opt_state)
+    mapped = optax.tree_utils.tree_map_params(tx, lambda x: x + 1, opt_state)
     chex.assert_trees_all_equal(ema_params(mapped)["a"], small_params()["a"] + 1)
     assert mapped[1].ema_step == 0
 
@@ -158,8 +158,8 @@ INJECTED = optax.inject_hyperparams(ema, static_args=("every", "start_step"))
         optax.apply_if_finite(sgd_ema(), 3),
         optax.chain(optax.clip(1.0), optax.chain(sgd_ema())),
         optax.named_chain(("z", optax.sgd(0.1)), ("a", ema())),
-        optax.partition({"x": sgd_ema(), "y": sgd_ema()}, LABELS),
-        optax.chain(optax.sgd(0.1), optax.partition({"x": ema(), "y": ema()}, LABELS)),
+        optax.multi_transform({"x": sgd_ema(), "y": sgd_ema()}, LABELS),
+        optax.chain(optax.sgd(0.1), optax.multi_transform({"x": ema(), "y": ema()}, LABELS)),
         optax.chain(
             optax.sgd(0.1),
             optax.masked(ema(), {"a": True, "b": False}),

@@ -15,7 +15,7 @@ from optax import contrib
 
 import ema_jax
 from ema_jax import ema_params, select
-from tests.reference import float64_average, stepper
+from tests.reference import float64_average, needs, stepper
 
 CALLS = 8
 EVERY, SECOND = range(CALLS), range(1, CALLS, 2)
@@ -41,7 +41,7 @@ WRAPPERS = {
     "with_extra_args_support": (lambda tx: optax.with_extra_args_support(by_hand(tx)), EVERY),
     "inject_hyperparams": (lambda tx: optax.inject_hyperparams(lambda x: tx)(1.0), EVERY),
     "masked": (lambda tx: optax.masked(tx, PART), EVERY),
-    "partition": (lambda tx: optax.partition({True: tx, False: tx}, PART), EVERY),
+    "partition": (lambda tx: optax.multi_transform({True: tx, False: tx}, PART), EVERY),
     "selective_transform": (lambda tx: optax.selective_transform(tx, freeze_mask=PART), EVERY),
     "apply_if_finite": (lambda tx: optax.apply_if_finite(tx, 3), EVERY),
     "conditionally_mask": (lambda tx: optax.conditionally_mask(tx, early), EVERY),
@@ -51,7 +51,7 @@ WRAPPERS = {
     "flatten": (optax.flatten, EVERY),
     "lookahead": (lambda tx: optax.lookahead(tx, 2, 0.5), EVERY),
     "monitor": (lambda tx: optax.monitor({"measure": tx}), EVERY),
-    "lbfgs": (lambda tx: optax.lbfgs(0.1, linesearch=tx), EVERY),
+    "lbfgs": (lambda tx: optax.lbfgs(0.01, linesearch=tx), EVERY),
     "sam": (lambda tx: contrib.sam(tx, optax.sgd(0.05), reset_state=False), SECOND),
     "schedule_free": (lambda tx: contrib.schedule_free(tx, 0.1), EVERY),
     "mechanize": (lambda tx: contrib.mechanize(tx, s_init=0.1), EVERY),
@@ -76,6 +76,8 @@ def manual():
 
 
 def test_the_table_has_every_wrapper():
+    needs("optax", "0.2.7")
+
     def takes_a_transform(function):
         hints = getattr(getattr(function, "__init__", None), "__annotations__", {})
         hints = hints or getattr(function, "__annotations__", {})
@@ -122,6 +124,8 @@ def distance(state, history, calls):
 
 @pytest.mark.parametrize(("name", "place", "outcome"), list(manual()))
 def test_a_wrapper(name, place, outcome):
+    if name in ("selective_transform", "monitor", "galore"):
+        needs("optax", "0.2.7")
     calls = WRAPPERS[name][1]
     if place != "after":  # A step that is rejected is no step: the average waits too.
         held = {"conditionally_mask": [5, 6, 7], "apply_if_finite": [5]}.get(name, [])
@@ -172,7 +176,7 @@ def test_opaque_sam_takes_one_true_step_a_call():
 
 def test_an_average_before_one_that_masks_updates_is_misplaced():
     masked = optax.conditionally_mask(ema(), early)
-    state, _ = climb(optax.named_chain(("plain", ema()), ("masked", masked)), 1)
+    state, _ = climb(optax.chain(optax.named_chain(("plain", ema())), masked), 1)
     with pytest.raises(ValueError, match="misplaced"):
         ema_params(state, name="plain")
 

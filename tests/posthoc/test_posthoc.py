@@ -83,7 +83,7 @@ def test_a_rebuilt_average_is_as_close_as_it_says(run, target, step):
 
 def test_a_tracked_average_comes_back_bit_for_bit_as_a_drop_in(run):
     folder, params, state = run
-    for like in (params, optax.tree.cast(params, jnp.bfloat16)):
+    for like in (params, optax.tree_utils.tree_cast(params, jnp.bfloat16)):
         expected = ema_jax.ema_params(state, like, name="posthoc_1")
         chex.assert_trees_all_equal(
             rebuild(folder, power(0.1), like=like).params, expected, strict=True
