@@ -33,7 +33,7 @@ _FILES = ".ema.weights.h5", ".ema.json", ".original.weights.h5"
 _MOST_REJECTED = 32  # Steps in a row that loss scaling may reject as it finds its scale.
 
 
-class Ema(keras.callbacks.Callback):
+class Ema(keras.callbacks.Callback):  # pyright: ignore[reportGeneralTypeIssues]
     """Averages every weight of a model during `fit`, and validates with the average.
 
     Training goes on from the raw weights, which the model holds when `fit` ends. The schedule

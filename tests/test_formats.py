@@ -1,4 +1,4 @@
-"""Opens what release 0.1 stored. The samples in `formats/` are never rewritten.
+"""Opens what each release stored. The samples in `formats/` are never rewritten.
 
 They are of a run that took 4 steps of -1 from weights of 0, with a statistic equal to the step.
 """
@@ -12,6 +12,7 @@ import shutil
 import chex
 import jax
 import jax.numpy as jnp
+import keras
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
@@ -20,9 +21,11 @@ from flax import nnx, serialization
 
 import ema_jax
 from ema_jax import checkpoint, posthoc, schedules
+from ema_jax.keras import Ema
 from tests.reference import needs
 
 SAMPLES = pathlib.Path(__file__).parent / "formats" / "0.1"
+LATER = SAMPLES.with_name("0.2")
 AVERAGE = 1 / 16 + 2 / 8 + 3 / 4 + 4 / 2  # A flat decay of 0.5 over 1, 2, 3, 4.
 
 
@@ -123,3 +126,46 @@ def test_pickled_states(tmp_path):
     best = ema_jax.keep_best(2, restore="before_best")
     assert jax.tree.structure(saved["keep_best"]) == jax.tree.structure(best.init(0))
     assert best.restore(saved["keep_best"]) == 2
+
+
+def new_keras_model():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="zeros")])
+    model.compile(keras.optimizers.SGD(1.0), lambda _, y: y.mean())
+    return model
+
+
+def keras_steps(model, folder, steps):
+    ema, ones = Ema(schedules.uniform(), prefix=folder / "run"), np.ones((steps, 1))
+    model.fit(ones, ones, batch_size=1, verbose=0, callbacks=[ema])
+    return ema
+
+
+def test_the_keras_callbacks_files(tmp_path):
+    folder, model = shutil.copytree(LATER / "keras", tmp_path / "keras"), new_keras_model()
+    model.optimizer.build(model.weights)
+    model.load_weights(folder / "run.original.weights.h5")
+    assert keras_steps(model, folder, 1).ema_weights[1] == pytest.approx(-(1 + 2 + 3 + 4 + 5) / 5)
+
+
+def test_an_exported_nnx_pair():
+    model, optimizer = checkpoint.resume(LATER / "nnx", new_optimizer())
+    averaged = ema_jax.nnx.ema_model(model, optimizer)
+    assert (model.bias[0], averaged.bias[0], averaged.mean[0]) == (-4, -AVERAGE, AVERAGE)
+    assert optimizer.step[...] == 4
+
+
+def test_a_written_average():
+    assert_holds(checkpoint.load(LATER / "average"), AVERAGE)
+
+
+def test_a_pickled_schedule():
+    schedule = pickle.loads((LATER / "schedule.pickle").read_bytes())
+    assert schedule == schedules.start_at(2, schedules.every(2, schedules.power(0.1)))
+
+
+def test_a_snapshot_folder_that_is_undecided(tmp_path):
+    """Its run began at 0. A restarted script saved step 0 from 8, and goes on from there."""
+    folder, w = shutil.copytree(LATER / "snapshots", tmp_path / "snapshots"), jnp.full(1, 8.0)
+    with posthoc.Tracker(folder, [schedules.constant(0)]) as tracker:
+        tracker.save(tracker.transform.update(-w / 8, tracker.transform.init(w), w)[1])
+    assert posthoc.rebuild(folder, schedules.constant(0.5)).params == pytest.approx(7.5)
