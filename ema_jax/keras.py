@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import logging
 import os
 import pathlib
 import tempfile
@@ -29,6 +30,7 @@ except ModuleNotFoundError as error:
 
 __all__ = ["Ema"]
 
+_logger = logging.getLogger("ema_jax")
 _FILES = ".ema.weights.h5", ".ema.json", ".original.weights.h5"
 _MOST_REJECTED = 32  # Steps in a row that loss scaling may reject as it finds its scale.
 
@@ -66,7 +68,7 @@ class Ema(keras.callbacks.Callback):  # pyright: ignore[reportGeneralTypeIssues]
         self._average: list[jax.Array] = []
         self._step: Any = 0
         self._seen: Any = None  # During `fit`, the optimizer's count at the last update.
-        self._batches = self._first_step = 0
+        self._batches = self._first_step = self._swaps = 0
         self._validation = contextlib.ExitStack()
 
     @property
@@ -81,10 +83,16 @@ class Ema(keras.callbacks.Callback):  # pyright: ignore[reportGeneralTypeIssues]
         with self._restoring_weights(self._update()) as weights:
             for weight, average in zip(weights, self._average, strict=True):
                 weight.assign(fresh_copy(average, weight.dtype))  # Keras donates its weights.
-            yield
+            self._swaps += 1
+            try:
+                yield
+            finally:
+                self._swaps -= 1
 
     def on_train_begin(self, logs: Any = None) -> None:
         """Makes sure that the raw weights come back if validation is interrupted."""
+        if self._swaps:
+            raise ValueError("Leaving `swapped()` would undo this training. Call `fit` outside it.")
         model: Any = self.model
         evaluate = functools.partial(type(model).evaluate, model)
 
@@ -188,9 +196,15 @@ class Ema(keras.callbacks.Callback):  # pyright: ignore[reportGeneralTypeIssues]
         with tempfile.TemporaryDirectory() as folder:
             if is_remote(averaged):
                 averaged = epath.Path(averaged).copy(pathlib.Path(folder, averaged.name))
-            model.load_weights(
-                os.fspath(averaged), objects_to_skip=[getattr(model, "optimizer", None)]
-            )
+            optimizer = getattr(model, "optimizer", None)
+            try:
+                model.load_weights(os.fspath(averaged), objects_to_skip=[optimizer])
+            except (ValueError, OSError) as error:
+                raise ValueError(
+                    f"Ema cannot resume from {self._files[0]}, which is damaged or of another "
+                    "model. To begin anew, use another prefix."
+                ) from error
+        _logger.warning("Resuming the average at step %s, from %s", step, self._files[0])
         return integer("ema_step", step, 0)
 
 

@@ -154,6 +154,10 @@ def migrate(
         tx: The same optimizer, with the new averages.
         step: As for `ema_jax.migrate`.
     """
+    if not isinstance(optimizer, nnx.Optimizer):
+        raise TypeError(
+            f"`optimizer` must be an nnx.Optimizer, but is a {type(optimizer).__name__}."
+        )
     old, options = _pure(optimizer.opt_state), {}
     state, kept = migrate_with_names(old, tx, nnx.state(model, optimizer.wrt), step)
     ready = optax.GradientTransformation(lambda params: state, tx.update)  # Makes no moments.

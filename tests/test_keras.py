@@ -106,6 +106,11 @@ def test_files_and_resuming(tmp_path):
     assert not np.array_equal(first.ema_weights[0], unbroken.ema_weights[0])
     model.fit(**FIT, callbacks=[second := Ema(0.9, prefix=tmp_path / "run")])
     chex.assert_trees_all_equal(second.ema_weights, unbroken.ema_weights)
+    with pytest.raises(ValueError, match="outside it"), second.swapped():
+        model.fit(**FIT, callbacks=[second])
+    (tmp_path / "run.ema.weights.h5").write_text("damaged")
+    with pytest.raises(ValueError, match="cannot resume.*another prefix"):
+        model.fit(**FIT, callbacks=[Ema(prefix=tmp_path / "run")])
     (tmp_path / "run.ema.json").unlink()
     with pytest.raises(FileNotFoundError, match="needs both"):
         model.fit(**FIT, callbacks=[Ema(prefix=tmp_path / "run")])

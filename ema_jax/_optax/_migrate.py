@@ -87,6 +87,8 @@ def migrate_with_names(
     old: PyTree, tx: optax.GradientTransformation, params: PyTree, step: ArrayLike | None
 ) -> tuple[PyTree, dict[Path, Path]]:
     """`migrate`, and the new names of each average that was kept, by its old names."""
+    if not hasattr(tx, "init"):
+        raise TypeError(f"`tx` must be an optax transform, but is a {type(tx).__name__}.")
     if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((old, params))):
         raise ValueError("migrate places arrays, so it cannot be traced. Call it outside jit.")
     new = _with_fresh_averages(old, tx, params)

@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 
-from ema_jax._base import PyTree, by_path, path_of
+from ema_jax._base import PyTree, by_path, name_of, path_of
+from ema_jax._optax import averages_in
 from ema_jax._storage._folders import model_file, model_files
 from ema_jax._storage._location import Location, PathLike, is_remote, location
 from ema_jax._storage._msgpack import is_msgpack, msgpack_tree
@@ -49,7 +50,7 @@ def stored_tree(path: Location) -> PyTree:
     """All of an Orbax or msgpack checkpoint. None for a safetensors model."""
     if path.is_dir():
         return _orbax(path)[0] if is_orbax(path) else None
-    return msgpack_tree(path) if is_msgpack(path) else None
+    return msgpack_tree(path) if path.suffix.lower() != ".json" and is_msgpack(path) else None
 
 
 def _orbax(path: Location) -> tuple[PyTree, bool]:
@@ -70,7 +71,8 @@ def _from_tree(path: Location, tree: Any, are_items: bool, item: str | None) -> 
         item = item and re.sub("^default(/|$)", "", item)
     chosen = weights_in(tree, are_items=are_items) if item is None else subtree(tree, item)
     if not jax.tree.leaves(chosen):
-        raise _no_item(path, item, choices(tree))
+        averages = [name_of((*found.path, "ema_params")) for found in averages_in(tree)]
+        raise _no_item(path, item, choices(tree) + averages)
     return Source(path, unboxed(by_path(chosen)), tree=chosen)
 
 

@@ -12,11 +12,12 @@ from ema_jax._storage._orbax import COMMIT_FILE, is_orbax
 from ema_jax._storage._step_names import pattern_of, steps_of
 
 _SUFFIX = re.compile(r"\.(safetensors(\.index(\.[^.]+)?\.json)?|msgpack|flax|ckpt)$", re.IGNORECASE)
+_AN_OUTPUT = re.compile(r"avg|average|mean|soup|merge", re.IGNORECASE)
 _UNFINISHED = re.compile(r"^tmp[-_]|\.orbax-checkpoint-tmp|[._](tmp|part|gda)$")
 
 
 def finished_steps(folder: Location) -> dict[Any, Location]:
-    """`{step: path}` in order. Where Orbax's or Flax's default names are among others, those."""
+    """`{step: path}` in order. Among several series, that with a library's default names."""
     if not folder.is_dir():
         raise FileNotFoundError(f"There is no folder {folder}, as a run's would be.")
     names = names_in(folder)
@@ -35,13 +36,14 @@ def finished_steps(folder: Location) -> dict[Any, Location]:
         path = next(iter(series[pattern].values()))
         return not model_name(path.name) and not model_files(path)
 
-    usual = [
-        pattern for pattern in ("#", "checkpoint_#") if pattern in series and are_flaxs(pattern)
-    ]
+    usual = [x for x in ("#", "checkpoint_#") if x in series and are_flaxs(x)]
+    usual += [x for x in ("checkpoint-#",) if x in series]
+    usual = usual or [x for x in series if not _AN_OUTPUT.match(x)]
     if len(patterns := usual or list(series)) > 1:
         first, second = (next(iter(series[pattern].values())).name for pattern in patterns[:2])
         raise ValueError(
-            f"{folder} holds several series, such as {first} and {second}. Name the checkpoints."
+            f"{folder} holds several series, such as {first} and {second}. Move one of "
+            "them out, or name the checkpoints."
         )
     if not patterns:
         return {}

@@ -29,8 +29,8 @@ from ema_jax._storage._mix import Mix, Region
 from ema_jax._storage._source import Source, nested
 
 _OTHER_TREE = (
-    "Pass a tree like the one that was saved, or choose a part with `item`. An export holds all "
-    "variables, and load_ema gives the weights alone unless collections=True."
+    "Pass a tree of the same weights, such as `state.params`, or choose a part with `item`. An "
+    "export holds all variables, and load_ema gives the weights alone unless collections=True."
 )
 
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import jax
 
-from ema_jax._base import Path, PyTree, children
+from ema_jax._base import Path, PyTree, children, warn
 from ema_jax._state import is_average
 from ema_jax._storage._source import Leaf
 
 WEIGHTS = "params", "model"
 _STATISTICS = "batch_stats", "model_state", "state"
 _OPTIMIZER = re.compile(r"(\w+_)?(opt_state|optimizer(_state)?|param_states)(_\w+)?")
+_OTHER = re.compile(r"^opt|ema|rng|key|data|iter|metric|loss|scale|config|sched|extra|meta")
 _TRAINING = {"step", "opt", "optim"}  # Beside the weights. Anywhere else they may be layers.
 
 
@@ -31,6 +32,15 @@ def weights_in(tree: PyTree, *, are_items: bool = False) -> PyTree:
         beside = {key: entries[key] for key in _STATISTICS if _entries(entries.get(key))}
         beside = {key: node for key, node in beside.items() if not _holds_optimizer(node)}
         beside |= _entries(entries.get("collections"))
+        taken = {keys[0], "collections", *beside}
+        rest = [
+            key for key, node in entries.items() if key not in taken and _may_be_weights(key, node)
+        ]
+        if rest:
+            warn(
+                f"Only {keys[0]!r} is taken, and not {', '.join(map(repr, rest))} beside it. "
+                "Say which part you mean with --item or `item=`."
+            )
         return {keys[0]: entries[keys[0]], **beside} if beside else entries[keys[0]]
     states = [node for node in entries.values() if _is_state(node)]
     if len(states) == 1 and len(keys) < 2:
@@ -69,6 +79,10 @@ def unboxed(leaves: dict[Path, Any]) -> dict[Path, Any]:
         path[:-1] if path[-1:] == ("value",) and under[path[:-1]] == 1 else path: leaf
         for path, leaf in leaves.items()
     }
+
+
+def _may_be_weights(key: str, node: Any) -> bool:
+    return bool(_entries(node)) and not _holds_optimizer({key: node}) and not _OTHER.search(key)
 
 
 def _starts(item: str, key: str) -> bool:

@@ -33,6 +33,9 @@ def as_far_as(like: PyTree, source: Source) -> Source:
         weights = {path[1:]: leaf for path, leaf in source.leaves.items() if path[:1] == (key,)}
         if weights and set(map(name_of, weights)) <= names:
             return Source(source.path, weights)
+    leaves = {path: leaf for path, leaf in source.leaves.items() if name_of(path) in names}
+    if hasattr(like, "flat_state") and len(leaves) == len(names):  # NNX's, under a filter.
+        return Source(source.path, leaves)
     return source
 
 

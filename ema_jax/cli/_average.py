@@ -3,8 +3,8 @@
 import argparse
 import math
 
-from ema_jax._base import integer, printable
-from ema_jax._storage import Location, location, recorded_metrics
+from ema_jax._base import printable, warn
+from ema_jax._storage import Location, absolute, location, names_in, recorded_metrics
 from ema_jax.checkpoint import steps, write_average
 
 
@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("choosing from a run, in this order").add_argument
     add("--until", type=float, metavar="STEP", help="none after this step")
-    add("--every", type=int, metavar="N", help="each N-th, counting back from the last")
+    add("--every", type=int, metavar="N", help="each N-th checkpoint, counting back from the last")
     add("--last", type=int, metavar="K", help="the last K")
     add("--best", type=int, metavar="K", help="the best K, by a metric that the run recorded")
     add("--metric", metavar="NAME", help="for --best, such as eval_loss")
@@ -42,6 +42,10 @@ def run(arguments: argparse.Namespace) -> None:
                 f"--last and the like choose from one folder, and got {', '.join(files)}."
             )
         files = _chosen(files[0], arguments)
+    elif len(files) == 1 and any(
+        name.startswith("checkpoint-") for name in names_in(location(files[0]))
+    ):
+        warn(f"To average the checkpoints in {files[0]}, choose some with --last.")
     options = {name: getattr(arguments, name) for name in ("item", "dtype", "format")}
     write_average(arguments.output, files, arguments.weights, **options)
     print(printable(f"Wrote {arguments.output}, the average of {', '.join(map(str, files))}"))
@@ -49,15 +53,19 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _chosen(folder: str, arguments: argparse.Namespace) -> list[Location]:
     until = math.inf if arguments.until is None else arguments.until
-    paths = [path for step, path in steps(folder).items() if step <= until]
-    if arguments.every is not None:
-        paths = paths[:: -integer("--every", arguments.every, 1)][::-1]
+    everything = steps(folder)
+    if absolute(location(arguments.output)) in map(absolute, everything.values()):
+        raise ValueError(f"The output {arguments.output} is one of the run's. Choose another name.")
+    paths = [path for step, path in everything.items() if step <= until]
 
-    def enough(flag: str, count: int, found: int, which: str = "to choose from") -> int:
+    def enough(flag: str, count: int, found: int, which: str = "with a step in their names") -> int:
         if not 1 <= count <= found:
             raise ValueError(f"{flag} is {count}, but {folder} holds {found} checkpoints {which}.")
         return count
 
+    if arguments.every is not None:
+        which = "to choose from. It counts checkpoints, not steps"
+        paths = paths[:: -enough("--every", arguments.every, len(paths), which)][::-1]
     if arguments.last is not None:
         paths = paths[-enough("--last", arguments.last, len(paths)) :]
     if arguments.best is not None:

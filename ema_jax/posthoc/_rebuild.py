@@ -10,8 +10,9 @@ import numpy as np
 from ema_jax._base import PyTree, is_narrow, storage_dtype, warn
 from ema_jax._storage import Mix, PathLike, read_trees
 from ema_jax.posthoc import _fit
+from ema_jax.posthoc._ordinary import RAW, Tracked
 from ema_jax.posthoc._probe import Probe
-from ema_jax.posthoc._runs import RAW, Run, Tracked, open_run
+from ema_jax.posthoc._runs import Run, open_run
 from ema_jax.schedules import Decay, Schedule, resolve
 
 _NEGLIGIBLE = 1e-7
@@ -44,7 +45,7 @@ def rebuild(
     Memory does not grow with the number of snapshots.
 
     Args:
-        directory: A `Tracker`'s folder, or a run's ordinary checkpoints, named by their steps.
+        directory: A `Tracker`'s folder, or a run's ordinary checkpoints.
         target: A schedule, or a number as `ema` takes it.
         step: A snapshot's step. The default is the last.
         like: Weights whose structure, dtypes and sharding the result takes, and which give the

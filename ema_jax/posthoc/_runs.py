@@ -2,30 +2,24 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeAlias
+import os
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import numpy as np
 
 from ema_jax._base import PyTree
-from ema_jax._optax import has_ema
 from ema_jax._storage import (
-    WEIGHTS,
     Location,
     PathLike,
     Source,
     finished_steps,
     open_model,
-    stored_tree,
-    unboxed,
 )
-from ema_jax.checkpoint import StoredAverage, as_far_as, check_alike, refuse_quantised
+from ema_jax.checkpoint import as_far_as, check_alike, refuse_quantised
 from ema_jax.posthoc import _folder
 from ema_jax.posthoc._fit import Snapshot
-from ema_jax.schedules import Decay, Schedule, constant, float64_rates, resolve, start_at
-
-Tracked: TypeAlias = Decay | Mapping[str, Decay] | None
-RAW = constant(0)
+from ema_jax.posthoc._ordinary import Tracked, snapshots_in
 
 
 class Run(NamedTuple):
@@ -46,6 +40,8 @@ class Run(NamedTuple):
 def open_run(
     directory: PathLike, step: int | None, like: PyTree, item: str | None, tracked: Tracked
 ) -> Run:
+    if not isinstance(directory, str | os.PathLike):
+        raise TypeError("`directory` must be a run's folder. For a list, use checkpoint.average.")
     folder = _folder.located(directory)
     if (folder / _folder.MANIFEST).exists():
         if item is not None or tracked is not None:
@@ -62,7 +58,15 @@ def open_run(
     raw = {each: as_far_as(like, open_model(paths[each], item)) for each in steps}
     check_alike(list(raw.values()), may_cast=True)
     refuse_quantised(list(raw.values()))
-    return _ordinary(raw, tracked)
+    found, has_gaps = snapshots_in(raw, tracked)
+    return Run(
+        [snapshot for snapshot, _ in found],
+        lambda indexes: [found[index][1] for index in indexes],
+        {leaf.dtype for _, source in found for leaf in source.leaves.values()},
+        sum(math.prod(leaf.shape) for leaf in found[-1][1].leaves.values()),
+        is_ordinary=True,
+        has_gaps=has_gaps,
+    )
 
 
 def _up_to(step: int | None, steps: list[int], folder: Location) -> list[int]:
@@ -87,67 +91,4 @@ def _trackers(folder: Location, step: int | None) -> Run:
         sources,
         {dtype for _, dtype in manifest.leaves.values()},
         sum(math.prod(shape) for shape, _ in manifest.leaves.values()),
-    )
-
-
-def _ordinary(raw: dict[int, Source], tracked: Tracked) -> Run:
-    """The raw weights at each step, and the averages that were stored with them."""
-    names = {} if tracked is None else tracked if isinstance(tracked, Mapping) else {None: tracked}
-    trees = {step: stored_tree(source.path) for step, source in raw.items()} if names else {}
-    times, found, has_gaps = {step: step for step in raw}, [], False
-    for name, decay in names.items():
-        stored = {
-            step: StoredAverage(tree, name, True)
-            for step, tree in trees.items()
-            if step == max(raw) or has_ema(tree, name=name, check_order=False)
-        }
-        ages = {step: _age(each, resolve(decay), raw[step]) for step, each in stored.items()}
-        start, *others = {step - age for step, age in ages.items()}
-        if others or start < 0:
-            # The names count something else, such as epochs or a loop's index. The average's own
-            # count is of optimizer steps.
-            if list(ages) != list(raw) or sorted(set(ages.values())) != list(ages.values()):
-                raise ValueError(
-                    f"The average in {raw[max(raw)].path.parent} was restarted: its steps are "
-                    f"{ages}. Drop `tracked`."
-                )
-            times, start = ages, 0
-        for step, each in stored.items():
-            source, lacks = _aligned(each, raw[step])
-            found.append((start_at(start, resolve(decay)), step, source))
-            has_gaps |= lacks
-    found = sorted([*found, *((RAW, *each) for each in raw.items())], key=lambda each: each[1])
-    leaves = [leaf for *_, source in found for leaf in source.leaves.values()]
-    return Run(
-        [(schedule, times[step]) for schedule, step, _ in found],
-        lambda indexes: [found[index][2] for index in indexes],
-        {leaf.dtype for leaf in leaves},
-        sum(math.prod(leaf.shape) for leaf in raw[max(raw)].leaves.values()),
-        is_ordinary=True,
-        has_gaps=has_gaps,
-    )
-
-
-def _age(stored: StoredAverage, schedule: Schedule, source: Source) -> int:
-    """The average's step. Its last rate is stored too, and shows a wrong schedule."""
-    state: Any = stored.state
-    age, rate = int(state.ema_step.read()), float(state.ema_rate.read())
-    expected = float64_rates(schedule, age - 1, age)[0] if age else rate
-    if not math.isclose(rate, expected, rel_tol=1e-3):
-        raise ValueError(
-            f"The average in {source.path} last used a decay of {1 - rate:.6g}, but {schedule} has "
-            f"{1 - expected:.6g} there. Pass the run's own as `tracked`: `ema(...).schedule`."
-        )
-    return age
-
-
-def _aligned(stored: StoredAverage, raw: Source) -> tuple[Source, bool]:
-    """The average by the paths of the raw weights, and whether it lacks some of the weights."""
-    averaged = unboxed(stored.averaged)
-    for above in [(), *((key,) for key in WEIGHTS)]:  # Beside statistics, the weights have a key.
-        leaves = {(*above, *path): leaf for path, leaf in averaged.items()}
-        if leaves.keys() <= raw.leaves.keys():
-            return Source(raw.path, leaves), len(stored.weights()) > len(averaged)
-    raise ValueError(
-        f"The average in {raw.path} has leaves that `item` lacks. Choose all the weights."
     )

@@ -9,8 +9,9 @@ from tqdm import tqdm
 from ema_jax._base import PyTree, choice, one_number, positive, require
 from ema_jax._storage import PathLike, read_trees
 from ema_jax.posthoc._fit import REACH
+from ema_jax.posthoc._ordinary import Tracked
 from ema_jax.posthoc._rebuild import mix_of, plans
-from ema_jax.posthoc._runs import Tracked, open_run
+from ema_jax.posthoc._runs import open_run
 from ema_jax.schedules import Decay, horizon, resolve
 
 

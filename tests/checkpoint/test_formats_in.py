@@ -108,6 +108,12 @@ def test_doubt_lists_the_choices(tmp_path, states, save, choices):
         checkpoint.average(["a"])
 
 
+def test_weights_that_are_left_out_are_named(tmp_path, states):
+    saved(tmp_path / "a", {"step": 1, "model": states[0].params, "head": states[0].params})
+    with pytest.warns(UserWarning, match="Only 'model' is taken, and not 'head'"):
+        checkpoint.load("a")
+
+
 def test_nnx_in_and_out(tmp_path):
     net, history = test_nnx.Model(), []
     optimizer = nnx.Optimizer(net, optax.adam(0.1), wrt=nnx.Param)
@@ -116,6 +122,8 @@ def test_nnx_in_and_out(tmp_path):
         history.append(test_nnx.values(net))
         saved(tmp_path / name, {"model": nnx.state(net), "optimizer": nnx.state(optimizer)})
     checkpoint.write_average("out", ["a", "b"], format="orbax")
+    params = checkpoint.average(["a", "b"], like=nnx.state(net, nnx.Param))
+    chex.assert_trees_all_equal(nnx.to_pure_dict(params["first"]), mean(history)["first"])
     restored = ocp.StandardCheckpointer().restore(tmp_path / "out", nnx.state(net))
     for state in (restored, checkpoint.average(["a", "b"], like=nnx.state(net))):
         fresh = test_nnx.Model()

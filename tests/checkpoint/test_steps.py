@@ -74,7 +74,8 @@ def test_choosing(run, capsys, flags, steps):
         ("--best 5 --metric eval/loss --mode max", "holds 4 checkpoints"),
         ("--best 1 --metric eval/loss", "go together"),
         ("--until 1", "no finished checkpoint"),
-        ("--every 0", "at least 1"),
+        ("--every 0", "--every is 0"),
+        ("--every 100", "counts checkpoints"),
     ],
 )
 def test_bad_choices(run, capsys, flags, message):
@@ -97,6 +98,13 @@ def test_what_orbax_would_choose(tmp_path):
     assert checkpoint.steps(tmp_path / "30") == {}
 
 
+def test_a_checkpoint_that_is_not_chosen_is_not_written_over(capsys):
+    for step in (1, 2):
+        checkpoint.save(f"step_{step}.safetensors", weights(step))
+    assert main(["average", ".", "--last=1", "-o", "step_1.safetensors"]) == 1
+    assert "one of the run's" in capsys.readouterr().err
+
+
 def test_what_flax_would_choose(tmp_path):
     for step in ("-1", "1e-05", "9.5", "10", "tmp"):
         (tmp_path / f"checkpoint_{step}").write_bytes(serialization.to_bytes(weights(0)))
@@ -114,6 +122,7 @@ def test_what_flax_would_choose(tmp_path):
         ("weights.02-0.35 weights.10-0.3", [2, 10]),
         ("m_3_val_loss=9 m_4_val_loss=8.5", [3, 4]),
         ("epoch=0-step=500 epoch=0-step=900 epoch=1-step=1500", [500, 900, 1500]),
+        ("step_1 step_2 avg_last2", [1, 2]),
         ("m_0.35 m_0.4", "unclear"),
         ("loss_3 loss_4", "unclear"),
         ("m_1 m_01", "unclear"),
@@ -131,4 +140,4 @@ def test_names(names, steps, suffix):
             checkpoint.steps(".")
     else:
         found = [(step, path.stem) for step, path in checkpoint.steps(".").items()]
-        assert found == list(zip(steps, names.split(), strict=True))
+        assert found == list(zip(steps, names.split(), strict=False))

@@ -22,7 +22,7 @@ from tests.reference import float64_average
 OWN = constant(0.9)
 
 
-def record(folder, path=PATH, name=lambda step: step, start=0):
+def record(folder, path=PATH, name=lambda step: step, start=0, age=0):
     """A msgpack checkpoint every 10 steps, with an average from `start` on."""
     averages = [
         path[start],
@@ -31,8 +31,8 @@ def record(folder, path=PATH, name=lambda step: step, start=0):
     for step in range(0, STEPS + 1, 10):
         state = dict(step=step, params={"w": path[step]}, batch_stats={"mean": path[step]})
         if step >= start:
-            age, average = np.int32(step - start), {"w": averages[step - start]}
-            state["opt_state"] = ema_jax.ParamsEmaState(age, np.float32(0.1), average)
+            count, average = np.int32(step - start + age), {"w": averages[step - start]}
+            state["opt_state"] = ema_jax.ParamsEmaState(count, np.float32(0.1), average)
         (folder / f"checkpoint_{name(step)}").write_bytes(serialization.to_bytes(state))
     return folder
 
@@ -63,8 +63,25 @@ def test_names_that_count_epochs_and_a_wrong_schedule(tmp_path):
     record(tmp_path, name=lambda step: step // 10)
     params, _ = rebuild(tmp_path, constant(0.97), item="params", tracked=OWN)
     assert miss(params, constant(0.97)) < 0.03
+    assert miss(rebuild(tmp_path, power(0.2), item="params").params, power(0.2)) < 0.1
     with pytest.raises(ValueError, match="last used a decay of 0.9, but"):
         rebuild(tmp_path, 0.97, tracked=constant(0.99))
+
+
+def test_epochs_with_no_step_warn(tmp_path):
+    for epoch in (1, 2):
+        checkpoint.save(tmp_path / f"epoch_{epoch}.safetensors", PATH[epoch])
+    with pytest.warns(UserWarning, match="named by its epoch"):
+        rebuild(tmp_path, constant(0))
+    with pytest.raises(ValueError, match="no average. Drop `tracked`"):
+        rebuild(tmp_path, constant(0), tracked=OWN)
+
+
+@pytest.mark.parametrize("start", [45, 145])
+def test_an_average_that_joined_its_schedule_half_way(tmp_path, start):
+    record(tmp_path, start=start, age=start)
+    params, error = rebuild(tmp_path, constant(0.98), item="params", tracked=OWN)
+    assert miss(params, constant(0.98)) < 1.1 * error
 
 
 def test_named_averages_in_orbax_and_the_command(tmp_path):
