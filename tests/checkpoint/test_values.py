@@ -73,11 +73,15 @@ def test_a_weight_of_0_is_not_read_and_empty_leaves_pass():
 
 
 def test_a_variance_stays_positive():
-    trees = [
-        {"bn": {"var": np.float32(x), "mean": np.float32(x)}} for x in ([8, 2, -8], [1, 2, -9])
-    ]
-    result = checkpoint.average(files(*trees), [-0.5, 1.5])["bn"]
-    assert (result["var"].tolist(), result["mean"].tolist()) == ([1, 2, -9.5], [-2.5, 2, -9.5])
+    rows = np.float32([[8, 2, -8, 4, 3, 0.25], [1, 2, -9, 0, 1, 0.5]])
+    result = checkpoint.average(files(*({"var": x, "mean": x} for x in rows)), [-0.5, 1.5])
+    assert result["mean"].tolist() == [-2.5, 2, -9.5, -2, 0, 0.625]
+    assert result["var"].tolist() == [1, 2, -9.5, 0, 0, 0.625]
+
+
+def test_extreme_sums():
+    assert averaged(np.float64(1e308), np.float64(1.5e308)) == 1.25e308
+    assert averaged(np.float32(1), np.float32(3), weights=[-1, 2]) == 5
 
 
 def test_a_fits_coefficients_are_weights():

@@ -58,3 +58,13 @@ def test_replicas_agree():
     params, ema = jax.random.normal(jax.random.key(0), (1000,)), jnp.ones(1000, jnp.bfloat16)
     replicas = jax.pmap(lambda p, e: ema_update(p, e, 500))(*jax_utils.replicate((params, ema)))
     np.testing.assert_array_equal(replicas, np.array([ema_update(params, ema, 500)] * 4))
+
+
+def test_the_noise_is_that_of_release_0_1():
+    """So that a run which resumes under a later release goes on bit for bit."""
+    old, target = [jnp.ones((2, 3, 8), jnp.bfloat16)] * 2, [jnp.full((2, 3, 8), 1 + 2**-7)] * 2
+    went_up = (np.array(ema_update(target, old, step, 0.5, dynamic=False)) > 1 for step in (2, 7))
+    assert [np.packbits(each).tobytes().hex() for each in went_up] == [
+        "9f5ddefb4818127964e5ae08",
+        "c9566b8a3068bc34d19b5188",
+    ]

@@ -245,3 +245,10 @@ W = jnp.ones(2)
 def test_bad_input(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize(("decay", "residual"), [(0.5, 2.0**-31), (0.0, 0.0), (1.0, 2.0**-30)])
+def test_the_residual_decays_with_the_average(decay, residual):
+    tx, w = ema(decay, dynamic=False, compensated=True), jnp.ones(1)
+    state = tx.update(0 * w, tx.init(w)._replace(ema_residual=w * 2**-30), w)[1]
+    assert (state.ema_params, state.ema_residual) == (1, residual)
