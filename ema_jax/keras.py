@@ -31,6 +31,7 @@ except ModuleNotFoundError as error:
 __all__ = ["Ema"]
 
 _logger = logging.getLogger("ema_jax")
+_validating: set[int] = set()  # The models that hold an average for validation, by id.
 _FILES = ".ema.weights.h5", ".ema.json", ".original.weights.h5"
 _MOST_REJECTED = 32  # Steps in a row that loss scaling may reject as it finds its scale.
 
@@ -94,14 +95,14 @@ class Ema(keras.callbacks.Callback):  # pyright: ignore[reportGeneralTypeIssues]
         if self._swaps:
             raise ValueError("Leaving `swapped()` would undo this training. Call `fit` outside it.")
         model: Any = self.model
-        evaluate = functools.partial(type(model).evaluate, model)
+        evaluate, self._unguarded = model.evaluate, vars(model).get("evaluate")
 
         def guarded(*args: Any, **kwargs: Any) -> Any:
             with self._validation:
                 return evaluate(*args, **kwargs)
 
-        vars(model).setdefault("evaluate", guarded)
-        self._guard, self._seen = guarded, None
+        vars(model)["evaluate"], self._seen = guarded, None
+        self._guard = guarded
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         """Takes in the step before. A hook at its end would make Keras wait for each loss."""
@@ -112,8 +113,11 @@ class Ema(keras.callbacks.Callback):  # pyright: ignore[reportGeneralTypeIssues]
         self._batches += 1
 
     def on_test_begin(self, logs: Any = None) -> None:
-        """Swaps the average in."""
-        self._validation.enter_context(self.swapped())
+        """Swaps the average in, unless an earlier callback has swapped in its own."""
+        if (model := id(self.model)) not in _validating:
+            self._validation.enter_context(self.swapped())
+            self._validation.callback(_validating.discard, model)
+            _validating.add(model)
 
     def on_test_end(self, logs: Any = None) -> None:
         """Swaps the raw weights back."""
@@ -136,8 +140,10 @@ class Ema(keras.callbacks.Callback):  # pyright: ignore[reportGeneralTypeIssues]
     def on_train_end(self, logs: Any = None) -> None:
         """Leaves the model as it was found."""
         self._seen = None
-        if vars(self.model).get("evaluate") is self._guard:
-            del vars(self.model)["evaluate"]
+        attributes = vars(self.model)
+        if attributes.get("evaluate") is self._guard:
+            del attributes["evaluate"]
+            attributes.update({"evaluate": self._unguarded} if self._unguarded else {})
 
     def _update(self) -> Any:
         """Takes in the steps since the last call, if there were any, and returns the model."""

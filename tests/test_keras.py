@@ -84,6 +84,15 @@ def test_validation_sees_the_average_and_training_does_not(tmp_path):
     assert scores[-1] == pytest.approx(plain.evaluate(X, X, verbose=0), rel=1e-5)
 
 
+def test_two_averages_leave_training_alone():
+    plain, model, first = new_model(), new_model(), Ema(0.5)
+    plain.fit(**FIT)
+    history = model.fit(**FIT, validation_data=(X, X), callbacks=[first, Ema(0.1)]).history
+    chex.assert_trees_all_equal(model.get_weights(), plain.get_weights())
+    with first.swapped():
+        assert history["val_loss"] == [pytest.approx(model.evaluate(X, X, verbose=0), rel=1e-5)]
+
+
 def test_files_and_resuming(tmp_path):
     whole, unbroken = new_model(), Ema(0.9)
     for _ in range(2):

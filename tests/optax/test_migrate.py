@@ -184,7 +184,7 @@ def test_another_optimizer_is_named(other, message):
 
 def test_states_that_cannot_be_told_apart(tmp_path):
     first, second = optax.trace(0.5), optax.trace(0.9)
-    state, params = begun(optax.named_chain(("b", first), ("a", second)))
+    state, params = begun(optax.named_chain(("z", first), ("y", second)))
     with pytest.raises(ValueError, match="order is lost"):
         migrate(restored(state, "orbax", tmp_path), optax.chain(first, second), params)
 
