@@ -26,6 +26,7 @@ def use_the_bucket(port):
     try:
         averages()
         snapshots()
+        callback()
     finally:
         server.stop()
 
@@ -98,6 +99,18 @@ def snapshots():
     assert posthoc.rebuild(aside, schedules.constant(0)).params[0] == 3
 
 
+def callback():
+    import chex
+
+    from ema_jax.keras import Ema
+    from tests.test_keras import FIT, new_model
+
+    first, second = (Ema(prefix="gs://bucket/keras/run") for _ in range(2))
+    new_model().fit(**FIT, callbacks=[first])
+    second.set_model(new_model())
+    chex.assert_trees_all_equal(second.ema_weights, first.ema_weights)
+
+
 @pytest.mark.slow
 def test_a_bucket(tmp_path):
     with socket.socket() as free:
@@ -114,11 +127,12 @@ def test_a_bucket(tmp_path):
         "GOOGLE_CLOUD_PROJECT": "test",
         "GCSFS_DEFAULT_TOKEN": "anon",
         "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+        "KERAS_BACKEND": "jax",
         "JAX_PLATFORMS": "cpu",
     }
     can_isolate = subprocess.run(["env", *ISOLATED, "true"]).returncode == 0
     command = [*(ISOLATED if can_isolate else []), sys.executable, "-m", __name__, str(port)]
-    subprocess.run(command, env=environment, cwd=tmp_path, check=True, timeout=100)
+    subprocess.run(command, env=environment, cwd=tmp_path, check=True, timeout=300)
 
 
 if __name__ == "__main__":

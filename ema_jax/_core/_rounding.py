@@ -14,7 +14,7 @@ def leaf_seed(step: jax.Array, index: int) -> jax.Array:
     # would write a lone constant into the kernel, and so compile a kernel for each leaf.
     constants = np.array([(2 * index + n) * 0x632BE5AB % 2**32 for n in (0, 1)], np.uint32)
     step = step.astype(jnp.uint32)
-    of_leaf = lax.dynamic_index_in_dim(constants, step % 2, keepdims=False)
+    of_leaf = lax.dynamic_index_in_dim(constants, step & 1, keepdims=False)
     return scramble(scramble(step)) + of_leaf
 
 
