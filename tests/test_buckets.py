@@ -9,6 +9,7 @@ import socket
 import socketserver
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -17,10 +18,18 @@ ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"
 
 
 def use_the_bucket(port):
-    from gcp_storage_emulator.server import create_server
+    from gcp_storage_emulator.server import Response, create_server
 
     socketserver.TCPServer.request_queue_size = 1024  # Clients stall on the default of 5.
 
+    # A real download names its generation. Orbax needs that whenever it rewrites a manifest.
+    write_file = Response.write_file
+
+    def with_generation(response, *args, **kwargs):
+        response["x-goog-generation"] = str(time.time_ns())
+        write_file(response, *args, **kwargs)
+
+    Response.write_file = with_generation
     server = create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket")
     server.start()
     try:
