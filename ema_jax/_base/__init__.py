@@ -1,8 +1,9 @@
 """What every layer needs: paths, dtypes, arguments, masks and placement."""
 
 from ema_jax._base._arguments import ARRAY_TYPES, INJECTED, MAX_STEP, array_leaf, choice, fraction
-from ema_jax._base._arguments import integer, one_number, positive, step_count
-from ema_jax._base._dtypes import is_averaged, is_narrow, requested_dtype, storage_dtype
+from ema_jax._base._arguments import integer, one_number, positive, refuse_replicated, step_count
+from ema_jax._base._dtypes import floating_dtype, is_averaged, is_narrow, requested_dtype
+from ema_jax._base._dtypes import storage_dtype
 from ema_jax._base._extras import require
 from ema_jax._base._mask import apply_mask, select
 from ema_jax._base._paths import Path, PyTree, by_path, children, is_box, is_hole, join, map_leaves

@@ -84,6 +84,12 @@ def choice(name: str, value: str, *options: str) -> str:
     return value
 
 
+def refuse_replicated(counter: Any) -> None:
+    """A state that pmap replicated has a leading axis on its counters."""
+    if np.ndim(counter):
+        raise ValueError("This state is replicated. Pass flax.jax_utils.unreplicate(state).")
+
+
 def one_number(score: Any) -> float:
     """What a user's `evaluate` returned."""
     if np.ndim(score) or not hasattr(score, "__float__"):

@@ -20,15 +20,21 @@ def is_narrow(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
 
 
+def floating_dtype(dtype: DTypeLike) -> np.dtype:
+    """Refuses all but the floats of 16 bits or more."""
+    dtype = jnp.dtype(dtype)
+    if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
+        raise ValueError(f"`dtype` must be bfloat16, float16, float32 or float64, not {dtype}.")
+    return dtype
+
+
 def requested_dtype(dtype: DTypeLike | None) -> np.dtype | None:
     """Checks a `dtype` option."""
     if dtype is None:
         return None
     if isinstance(dtype, jax.Array):
         raise TypeError(f"`dtype` must be a dtype, but is a JAX array. {INJECTED}")
-    dtype = jnp.dtype(dtype)
-    if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
-        raise ValueError(f"`dtype` must be bfloat16, float16, float32 or float64, not {dtype}.")
+    dtype = floating_dtype(dtype)
     if jax.dtypes.canonicalize_dtype(dtype) != dtype:
         raise ValueError(
             "`dtype` is float64, but JAX's x64 mode is off. Turn it on with "

@@ -47,8 +47,9 @@ def carried(old: PyTree, new: PyTree, params: PyTree) -> dict[Path, Any]:
             if ours is None or theirs is None or not _are_alike(ours[1], theirs[1]):
                 raise _differ(ours, theirs)
             if entries := _entries(ours[1]):
+                held = _entries(theirs[1])
                 for key, child in entries.items():
-                    match((*ours[0], key), _entries(theirs[1])[key], child)
+                    match((*ours[0], key), held[key], child)
             else:
                 result[ours[0]] = _placed(ours, theirs, weights)
 

@@ -21,6 +21,7 @@ from ema_jax._base import (
     map_leaves,
     name_of,
     placed_like,
+    refuse_replicated,
     step_count,
     to_device,
     to_numpy,
@@ -227,8 +228,7 @@ def _continued(fresh: ParamsEmaState, old: _Average | None, params: PyTree) -> P
         like, value = getattr(fresh, field), old and old.counter(field)
         if like is None or value is None:
             return like
-        if np.ndim(value):
-            raise ValueError("This state is replicated. Pass flax.jax_utils.unreplicate(state).")
+        refuse_replicated(value)
         return placed_like(fresh_copy(value), like)  # Parts must not share a buffer.
 
     return ParamsEmaState(

@@ -13,7 +13,7 @@ from ema_jax._base import name_of, warn
 from ema_jax._storage._atomic import replacing
 from ema_jax._storage._location import Location, names_in, read_json
 from ema_jax._storage._mix import Mix
-from ema_jax._storage._safetensors import stream_safetensors
+from ema_jax._storage._safetensors import is_index_file, stream_safetensors
 
 _STEMS = "model", "diffusion_pytorch_model", "adapter_model"  # In order of preference.
 _FILE = re.compile(r"(.*?)(\.[^.]+)?\.safetensors(\.index(\.[^.]+)?\.json)?", re.IGNORECASE)
@@ -42,6 +42,13 @@ def is_shard(name: str) -> bool:
     return bool(_SHARD.search(name))
 
 
+def lacks_index(folder: Location, shard: str) -> ValueError:
+    return ValueError(
+        f"{folder} holds shards, such as {shard}, but no index. Restore the "
+        "*.safetensors.index.json that was saved with them."
+    )
+
+
 def model_files(folder: Location) -> list[Location]:
     """The files and indexes that may be the folder's model: one, where transformers has a rule."""
     names = names_in(folder)
@@ -59,10 +66,7 @@ def model_file(folder: Location) -> Location:
     """The file or index of a folder's one model."""
     found = model_files(folder)
     if found and all(is_shard(file.name) for file in found):
-        raise ValueError(
-            f"{folder} holds shards, such as {found[0].name}, but no index. Restore the "
-            "*.safetensors.index.json that was saved with them."
-        )
+        raise lacks_index(folder, found[0].name)
     if len(found) != 1:
         raise ValueError(
             f"The folder {folder} holds {len(found)} safetensors models, not one, and no Orbax "
@@ -79,7 +83,7 @@ def stream_folder(folder: Location, mix: Mix, dtype: np.dtype | None) -> None:
     """Writes a mix in the last source's shards, with the config and tokenizer that lie by them."""
     last, name = mix.last, model_name(mix.last.path.name)
     stem = name.stem if name and (name.stem in _STEMS or name.is_index) else "model"
-    is_sharded = last.path.suffix.lower() == ".json"
+    is_sharded = is_index_file(last.path)
     shards = {file.name: paths for file, paths in last.shards.items()}
     if not is_sharded:
         shards = {f"{stem}.safetensors": list(mix.layouts)}

@@ -12,7 +12,7 @@ from ema_jax._storage._folders import model_file, model_files
 from ema_jax._storage._location import Location, PathLike, is_remote, location
 from ema_jax._storage._msgpack import is_msgpack, msgpack_tree
 from ema_jax._storage._orbax import COMMIT_FILE, is_orbax, orbax_items, orbax_tree
-from ema_jax._storage._safetensors import open_index, open_safetensors
+from ema_jax._storage._safetensors import is_index_file, open_index, open_safetensors
 from ema_jax._storage._source import Source
 from ema_jax._storage._steps import finished_steps
 from ema_jax._storage._weights import choices, subtree, unboxed, weights_in
@@ -30,9 +30,9 @@ def open_model(path: PathLike, item: str | None = None) -> Source:
                 "some with --last, or from checkpoint.steps(...)."
             )
     file = model_file(path) if path.is_dir() else path
-    if file.suffix.lower() != ".json" and is_msgpack(file):
+    if not is_index_file(file) and is_msgpack(file):
         return _from_tree(file, msgpack_tree(file), False, item)
-    source = open_index(file) if file.suffix.lower() == ".json" else open_safetensors(file)
+    source = open_index(file) if is_index_file(file) else open_safetensors(file)
     if item is None:
         return source
     prefix = path_of(item.strip("/"))
@@ -50,7 +50,7 @@ def stored_tree(path: Location) -> PyTree:
     """All of an Orbax or msgpack checkpoint. None for a safetensors model."""
     if path.is_dir():
         return _orbax(path)[0] if is_orbax(path) else None
-    return msgpack_tree(path) if path.suffix.lower() != ".json" and is_msgpack(path) else None
+    return msgpack_tree(path) if not is_index_file(path) and is_msgpack(path) else None
 
 
 def _orbax(path: Location) -> tuple[PyTree, bool]:

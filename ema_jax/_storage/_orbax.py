@@ -17,7 +17,7 @@ from ema_jax._storage._mix import Mix
 from ema_jax._storage._source import Leaf, nested
 
 COMMIT_FILE = "commit_success.txt"
-_TREE_FILE, _STEP_FILE = "_METADATA", "_CHECKPOINT_METADATA"
+TREE_FILE, STEP_FILE = "_METADATA", "_CHECKPOINT_METADATA"
 _CHUNK = 1 << 20  # Elements. Each chunk that is written is a file.
 
 
@@ -89,17 +89,17 @@ def orbax_tree(folder: Location) -> PyTree:
 def orbax_items(path: Location) -> list[Location]:
     """The folders of a checkpoint's trees: itself, or its items. None, if it is no checkpoint."""
     names = names_in(path)
-    if _TREE_FILE in names:
+    if TREE_FILE in names:
         return [path]
-    items = [path / name for name in names if (path / name / _TREE_FILE).exists()]
-    if _STEP_FILE in names:
+    items = [path / name for name in names if (path / name / TREE_FILE).exists()]
+    if STEP_FILE in names:
         return items
     # A checkpoint of its own has a _CHECKPOINT_METADATA, and an item has none.
-    return [] if any((item / _STEP_FILE).exists() for item in items) else items
+    return [] if any((item / STEP_FILE).exists() for item in items) else items
 
 
 def is_orbax(path: Location) -> bool:
-    return (path / _STEP_FILE).exists() or bool(orbax_items(path))
+    return (path / STEP_FILE).exists() or bool(orbax_items(path))
 
 
 def stream_orbax(folder: Location, mix: Mix) -> None:

@@ -10,7 +10,7 @@ from ema_jax._storage._folders import stream_folder
 from ema_jax._storage._location import PathLike, absolute, is_remote, location
 from ema_jax._storage._mix import Mix
 from ema_jax._storage._orbax import stream_orbax
-from ema_jax._storage._safetensors import stream_safetensors
+from ema_jax._storage._safetensors import is_index_file, stream_safetensors
 from ema_jax._storage._source import Source
 
 
@@ -54,7 +54,7 @@ def check_is_file(path: PathLike) -> None:
 def write_mix(output: PathLike, mix: Mix, format: str, dtype: np.dtype | None) -> None:
     """A safetensors file, a model folder or an Orbax checkpoint, written atomically."""
     target = location(output)
-    is_sharded = mix.last.path.suffix.lower() == ".json" and target.suffix.lower() != ".safetensors"
+    is_sharded = is_index_file(mix.last.path) and target.suffix.lower() != ".safetensors"
     is_folder = format == "orbax" or names_a_folder(output) or is_sharded
     if is_taken(target) if is_folder else target.is_dir():
         kind = "folder" if target.is_dir() else "file"

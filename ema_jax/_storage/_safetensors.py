@@ -42,6 +42,10 @@ _PIECES_A_FLUSH = 128
 _MAX_HEADER = 100_000_000  # The format's own limit.
 
 
+def is_index_file(path: Location) -> bool:
+    return path.suffix.lower() == ".json"
+
+
 def open_index(path: Location) -> Source:
     """A sharded model."""
     homes = _weight_map(path)
@@ -78,23 +82,20 @@ def open_safetensors(path: Location) -> Source:
     """One file. The library's own reader takes only local files, and no fp8 for NumPy."""
     try:
         layout, metadata = _header(path)
-        if odd := [(key, code) for key, (_, _, code) in layout.items() if code not in _DTYPES]:
-            raise NotImplementedError(*odd[0])
-        leaves = {
-            path_of(key): Packed(path, [span], shape, _DTYPES[code])
-            for key, (span, shape, code) in sorted(layout.items())
-        }
-    except NotImplementedError as error:
-        key, code = error.args
-        raise ValueError(
-            f"{key!r} in {path} is {code}, which is not supported. Widen it."
-        ) from None
+        odd = [(key, code) for key, (_, _, code) in layout.items() if code not in _DTYPES]
+        if not odd:
+            leaves = {
+                path_of(key): Packed(path, [span], shape, _DTYPES[code])
+                for key, (span, shape, code) in sorted(layout.items())
+            }
+            return Source(path, leaves, shards={path: list(leaves)}, metadata=metadata)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(
             f"{path} is not a whole safetensors file ({error}). Fetch it again if it was cut "
             "short, or convert it if it is of another format."
         ) from None
-    return Source(path, leaves, shards={path: list(leaves)}, metadata=metadata)
+    key, code = odd[0]
+    raise ValueError(f"{key!r} in {path} is {code}, which is not supported. Widen it.")
 
 
 def _header(path: Location) -> tuple[dict[str, Any], dict[str, str]]:

@@ -5,10 +5,10 @@ from typing import Any
 
 from flax import traverse_util
 
-from ema_jax._storage._folders import is_shard, model_files, model_name
+from ema_jax._storage._folders import is_shard, lacks_index, model_files, model_name
 from ema_jax._storage._location import Location, is_remote, names_in, read_json
 from ema_jax._storage._msgpack import is_msgpack
-from ema_jax._storage._orbax import COMMIT_FILE, is_orbax
+from ema_jax._storage._orbax import COMMIT_FILE, STEP_FILE, TREE_FILE, is_orbax
 from ema_jax._storage._step_names import pattern_of, steps_of
 
 _SUFFIX = re.compile(r"\.(safetensors(\.index(\.[^.]+)?\.json)?|msgpack|flax|ckpt)$", re.IGNORECASE)
@@ -21,7 +21,7 @@ def finished_steps(folder: Location) -> dict[Any, Location]:
     if not folder.is_dir():
         raise FileNotFoundError(f"There is no folder {folder}, as a run's would be.")
     names = names_in(folder)
-    if "_METADATA" in names or "_CHECKPOINT_METADATA" in names:
+    if TREE_FILE in names or STEP_FILE in names:
         return {}  # One checkpoint, whose items may be numbered too.
     series: dict[str, dict[str, Location]] = {}
     for name in _without_shards(folder, names):
@@ -57,16 +57,18 @@ def finished_steps(folder: Location) -> dict[Any, Location]:
     return steps
 
 
+def latest_checkpoint(folder: Location) -> Location:
+    """A run's last finished step, or the folder itself if it has none."""
+    return [folder, *finished_steps(folder).values()][-1]
+
+
 def _without_shards(folder: Location, names: list[str]) -> list[str]:
     """As in a model folder, an index stands for all the files beside it."""
     parsed = {name: each for name in names if (each := model_name(name))}
     if any(each.is_index for each in parsed.values()):
         return [name for name in names if name not in parsed or parsed[name].is_index]
     if shard := next(filter(is_shard, names), None):
-        raise ValueError(
-            f"{folder} holds shards, such as {shard}, but no index. Restore the "
-            "*.safetensors.index.json that was saved with them."
-        )
+        raise lacks_index(folder, shard)
     return names
 
 
@@ -85,7 +87,7 @@ def recorded_metrics(checkpoint: Location) -> dict[str, Any]:
             found |= entry if entry.get("step") == state.get("global_step") else {}
     elif (file := checkpoint / "metrics" / "metrics").exists():
         found = read_json(file)
-    elif (file := checkpoint / "_CHECKPOINT_METADATA").exists():
+    elif (file := checkpoint / STEP_FILE).exists():
         found = read_json(file).get("metrics")
     flat = traverse_util.flatten_dict(found, sep="/") if isinstance(found, dict) else {}
     return {str(name): x for name, x in flat.items() if isinstance(x, int | float)}

@@ -3,10 +3,9 @@
 import importlib
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
-from ema_jax._base import PyTree, placed_like
+from ema_jax._base import PyTree, placed_like, refuse_replicated
 from ema_jax._optax import read_state
 from ema_jax._train_state import TrainState
 
@@ -24,8 +23,7 @@ def adapted(state: Any) -> "_Linen | _Nnx":
 
 class _Linen:
     def __init__(self, state: TrainState) -> None:
-        if jnp.ndim(state.step):
-            raise ValueError("This state is replicated. Pass flax.jax_utils.unreplicate(state).")
+        refuse_replicated(state.step)
         self.state, self.variables = state, state.variables
 
     def averaged(self) -> PyTree:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from ema_jax._base import PyTree, choice, in_first_process
+from ema_jax._base import PyTree, choice, floating_dtype, in_first_process
 from ema_jax._storage import (
     Mix,
     PathLike,
@@ -79,7 +79,7 @@ def write_average(
         format: `"orbax"` makes `output` a checkpoint that plain Orbax restores.
     """
     choice("format", format, "safetensors", "orbax")
-    dtype = _floating(dtype)
+    dtype = None if dtype is None else floating_dtype(dtype)
     sources = open_models(paths, item)
     check_output(output, sources)
     mix = _mean(sources, weights, dtype)
@@ -90,7 +90,7 @@ def mean_tree(
     sources: list[Source], weights: Sequence[float] | None, like: PyTree, dtype: DTypeLike | None
 ) -> PyTree:
     """`average`, of models that are open."""
-    dtype = _floating(dtype)
+    dtype = None if dtype is None else floating_dtype(dtype)
     if dtype is not None and like is not None:
         raise ValueError("`like` gives the dtypes. Drop `dtype`, or cast `like`.")
     if like is None:
@@ -122,9 +122,3 @@ def _mean(sources: list[Source], weights: Sequence[float] | None, dtype: np.dtyp
 
 def _is_real(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
-
-
-def _floating(dtype: DTypeLike | None) -> np.dtype | None:
-    if dtype is not None and not (_is_real(dtype) and jnp.dtype(dtype).itemsize > 1):
-        raise ValueError(f"`dtype` must be bfloat16, float16, float32 or float64, not {dtype}.")
-    return None if dtype is None else jnp.dtype(dtype)

@@ -8,13 +8,15 @@ from ema_jax._base import Path, PyTree, by_path, is_hole, name_of, nodes_along, 
 from ema_jax._optax import averages_in, find, read_state, warn_if_stale
 from ema_jax._state import fields, is_switch
 from ema_jax._storage import (
+    STEP_FILE,
+    TREE_FILE,
     WEIGHTS,
     Leaf,
     Location,
     PathLike,
     Source,
     absolute,
-    finished_steps,
+    latest_checkpoint,
     location,
     names_in,
     orbax_tree,
@@ -69,9 +71,9 @@ def open_run_state(path: PathLike) -> tuple[Location, PyTree]:
     path = absolute(location(path))
     if not path.is_dir():
         raise FileNotFoundError(f"There is no folder {path}, as an Orbax checkpoint would be.")
-    latest = [path, *finished_steps(path).values()][-1]
+    latest = latest_checkpoint(path)
     folders = [latest, *(latest / name for name in names_in(latest))]
-    folders = [folder for folder in folders if (folder / "_METADATA").exists()]
+    folders = [folder for folder in folders if (folder / TREE_FILE).exists()]
     if not folders:
         raise ValueError(f"{path} holds no Orbax checkpoint. Give the folder that Orbax wrote.")
     items = {folder: orbax_tree(folder) for folder in folders}
@@ -79,9 +81,13 @@ def open_run_state(path: PathLike) -> tuple[Location, PyTree]:
     if len(holders) > 1:
         raise ValueError(f"Several items hold an average. Give one, such as {holders[0]}.")
     (folder,), tree = holders, {"opt_state": items[holders[0]]}
-    if (folder.parent / "_CHECKPOINT_METADATA").exists():  # As `ocp.args.Composite` saves them.
+    if (folder.parent / STEP_FILE).exists():  # As `ocp.args.Composite` saves them.
         beside = {folder.parent / key for key in (*WEIGHTS, "batch_stats")} - {folder}
-        tree |= {item.name: orbax_tree(item) for item in beside if (item / "_METADATA").exists()}
+        tree |= {
+            item.name: items.get(item) or orbax_tree(item)
+            for item in beside
+            if (item / TREE_FILE).exists()
+        }
     return folder, tree
 
 

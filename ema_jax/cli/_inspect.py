@@ -8,7 +8,13 @@ import jax
 
 from ema_jax._base import name_of, printable
 from ema_jax._optax import averages_in
-from ema_jax._storage import Location, finished_steps, location, model_files, open_model
+from ema_jax._storage import (
+    Location,
+    latest_checkpoint,
+    location,
+    model_files,
+    open_model,
+)
 from ema_jax._training import leaf_table
 from ema_jax.checkpoint import StoredAverage, open_run_state
 
@@ -41,7 +47,7 @@ def _orbax(path: Location) -> None:
     found = list(averages_in(tree))
     if not found:
         print(printable(f"{folder} holds no average."))
-        return _model([path, *finished_steps(path).values()][-1])
+        return _model(latest_checkpoint(path))
     for name in dict.fromkeys(name_of(part.names) for part in found):
         stored: Any = StoredAverage(tree, name, check_order=False)
         title = f"the average {name!r}" if name else "an average"

@@ -45,12 +45,12 @@ class Probe:
 
     def error(self, fit: Fit, indexes: list[int], solve: Callable[[list[int]], Fit]) -> float:
         """The fit's own error, with the rattle that the sample shows."""
-        steps = sorted(set(self._steps))
-        kept = {steps[0], *steps[::-2]}
-        halved = solve([index for index in indexes if self._steps[index] in kept])
         result = fit.coefficients @ self._offsets
         if not fit.error or not result.any():
             return fit.error
+        steps = sorted(set(self._steps))
+        kept = {steps[0], *steps[::-2]}
+        halved = solve([index for index in indexes if self._steps[index] in kept])
         moved = np.linalg.norm(halved.coefficients @ self._offsets - result) / np.linalg.norm(
             result
         )

@@ -20,6 +20,7 @@ from ema_jax._base import (
     by_path,
     is_averaged,
     is_hole,
+    refuse_replicated,
     requested_dtype,
     to_device,
     to_numpy,
@@ -159,8 +160,7 @@ class Tracker:
 
     def _position(self, opt_state: PyTree, counts: list[Any]) -> tuple[int, Any]:
         """The step and the trail, if the averages are what the schedules say."""
-        if jnp.ndim(counts[0]):
-            raise ValueError("This state is replicated. Pass flax.jax_utils.unreplicate(state).")
+        refuse_replicated(counts[0])
         trails = filter(is_trail, jax.tree.leaves(opt_state, is_leaf=is_trail))
         arrays = jax.tree.leaves(typed(TrailState, next(trails, {})))
         state = TrailState(*map(to_numpy, arrays)) if arrays else None  # pyright: ignore
