@@ -27,6 +27,7 @@ from ema_jax._optax import (
     restarted,
     set_ema,
     warn_if_stale,
+    warn_if_step_kept_stale,
 )
 from ema_jax._state import ParamsEmaState
 
@@ -207,11 +208,13 @@ class TrainState(train_state.TrainState):
     @property
     def ema_params(self) -> PyTree:
         """The averaged weights: a drop-in for `params`."""
-        average = self._ema_state().ema_params
+        state = self._ema_state()
+        average = state.ema_params
         if _has_fp8(self.params):
             average = {"params": average, OVERWRITE_WITH_GRADIENT: None}
         averaged = drop_in(average, self.params)
-        self._warn_if_stale()
+        if self.check_order:
+            warn_if_stale(self.opt_state, state, _trained(self.params), self.step)
         return averaged
 
     @property
@@ -256,11 +259,6 @@ class TrainState(train_state.TrainState):
     def _has_own_statistics(self) -> bool:
         own = jax.tree.leaves(getattr(self, "batch_stats", None))
         return bool(own) and "batch_stats" not in self.collections
-
-    def _warn_if_stale(self) -> None:
-        if self.check_order:
-            state = read_state(self.opt_state, self.ema_name, check_order=False)
-            warn_if_stale(self.opt_state, state, _trained(self.params), self.step)
 
     def _ema_state(self) -> ParamsEmaState:
         return read_state(self.opt_state, self.ema_name, self.check_order)

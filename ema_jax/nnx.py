@@ -36,7 +36,7 @@ from ema_jax._optax import (
 )
 from ema_jax._state import ParamsEmaState
 
-__all__ = ["Optimizer", "ema_model", "migrate", "recompute_batch_stats"]
+__all__ = ["Optimizer", "ema_model", "migrate", "recompute_batch_stats", "restart"]
 
 Model = TypeVar("Model", bound=nnx.Module)
 
@@ -84,7 +84,7 @@ class Optimizer(nnx.Optimizer):
 
     def set_ema(self, model: nnx.Module, *, step: int) -> None:
         """Restarts the averages from `model`, with the schedule at `step`."""
-        restart(self, model, step)
+        restart(model, self, step=step)
 
     def _ema_state(self) -> ParamsEmaState:
         return read_state(self.opt_state, self.ema_name, self.check_order)
@@ -93,16 +93,32 @@ class Optimizer(nnx.Optimizer):
         return _pure(nnx.state(model, self.ema_filter))
 
 
-def restart(optimizer: nnx.Optimizer, model: nnx.Module, step: int) -> None:
-    """`Optimizer.set_ema`, for Flax's optimizer too."""
+def restart(
+    model: nnx.Module, optimizer: nnx.Optimizer, *, step: ArrayLike, name: str | None = None
+) -> None:
+    """Restarts the average from `model`, in place. The rest of the optimizer stays as it is.
+
+    Call it after loading weights into a model that already has its optimizer, or the average would
+    still hold the old ones.
+
+    Args:
+        model: The model to restart from. Its variables are copied.
+        optimizer: An `nnx.Optimizer` whose chain ends in `ema`, or this module's `Optimizer`, whose
+            averaged statistics restart too.
+        step: Where the schedule goes on from: 0 warms up anew.
+        name: Which entry of an `optax.named_chain`, where there are several averages.
+    """
+    _check_optimizer(optimizer)
+    own_name = getattr(optimizer, "ema_name", None)
     opt_state = set_ema(
         _pure(optimizer.opt_state),
         nnx.state(model, optimizer.wrt),
         step=step,
-        name=getattr(optimizer, "ema_name", None),
+        name=name or own_name,
         check_order=getattr(optimizer, "check_order", True),
     )
-    if isinstance(optimizer, Optimizer):
+    follows_another = name is not None and own_name not in (None, name)
+    if isinstance(optimizer, Optimizer) and not follows_another:
         averages = restarted(_pure(optimizer.ema_collections), optimizer._followed(model))
         nnx.update(optimizer.ema_collections, averages)
     nnx.update(optimizer.opt_state, nnx.state(opt_state))
@@ -170,10 +186,7 @@ def migrate(
             `params`. It must hold the trained variables. Its `BatchStat`s are taken too, if it has
             them, and its other variables are ignored.
     """
-    if not isinstance(optimizer, nnx.Optimizer):
-        raise TypeError(
-            f"`optimizer` must be an nnx.Optimizer, but is a {type(optimizer).__name__}."
-        )
+    _check_optimizer(optimizer)
     if isinstance(average, nnx.Module):
         average = nnx.state(average)
     old_state = _pure(optimizer.opt_state)
@@ -194,6 +207,13 @@ def migrate(
     new.tx = tx
     new.step[...] = optimizer.step[...]
     return new
+
+
+def _check_optimizer(optimizer: Any) -> None:
+    if not isinstance(optimizer, nnx.Optimizer):
+        raise TypeError(
+            f"`optimizer` must be an nnx.Optimizer, but is a {type(optimizer).__name__}."
+        )
 
 
 def _options(optimizer: nnx.Optimizer) -> dict[str, Any]:

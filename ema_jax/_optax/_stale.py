@@ -1,7 +1,9 @@
-"""Noticing an average that was not restored with the rest of its run.
+"""Noticing an average that still holds the initial weights, when the run has moved on to others.
 
-Flax's `restore_checkpoint` keeps the target's value for whatever a checkpoint lacks. So a run saved
-without an average comes back with that of the initial weights. See its `orbax_transforms` in
+A fine-tune may build its optimizer on random weights, and load the real ones afterwards.
+
+Or the average was not restored with its run. Flax's `restore_checkpoint` keeps the target's value
+for whatever a checkpoint lacks. See its `orbax_transforms` in
 https://github.com/google/flax/blob/main/flax/training/checkpoints.py.
 """
 
@@ -23,19 +25,63 @@ RATE_WHEN_SET = -0.0
 _SAMPLED_LEAVES = 8
 _LARGEST_SAMPLED = 2**22  # Elements.
 
+# Weights within this relative distance are the same ones, perhaps cast to bfloat16 since `init`.
+_ROUNDING = 0.01
+
 
 def warn_if_stale(run: PyTree, state: ParamsEmaState, params: PyTree, step: Any = 0) -> None:
-    """Warns if the average is much younger than the run, and too far from the weights for that.
+    """Warns if the average is too far from the weights for its age.
 
     `run` holds the optimizer's state, and `step` is the run's own count. Under jit nothing shows.
     """
-    age = _value(state.ema_step)
-    rate = _value(state.ema_rate)
-    if age is None or rate is None or np.signbit(rate):  # See RATE_WHEN_SET.
+    age = _age_to_check(state)
+    if age is None:
         return
     run_steps = _optimizer_steps(run, step)
-    if 2 * age >= run_steps:
+    if run_steps == 0:
+        if age == 0:
+            _warn_if_weights_were_replaced(state, params)
+    elif 2 * age < run_steps:
+        _warn_if_not_restored(state, params, age, run_steps)
+
+
+def warn_if_step_kept_stale(
+    run: PyTree, before: ParamsEmaState, after: ParamsEmaState, params: PyTree, step: Any
+) -> None:
+    """`warn_if_stale`, for a step that took the average from `before` to `after`.
+
+    `run`, `params` and `step` are as they were before the step.
+    """
+    # A rate of 1 overwrites the average, as with start_step=1. Under optax.MultiSteps, the update
+    # that may overwrite it can be still to come.
+    is_first_step = _age_to_check(before) == 0 and _optimizer_steps(run, step) == 0
+    if is_first_step and (_value(after.ema_step) == 0 or _value(after.ema_rate) == 1):
         return
+    warn_if_stale(run, before, params, step)
+
+
+def _age_to_check(state: ParamsEmaState) -> int | None:
+    """The average's steps. None if they cannot be read, or if it was set on purpose."""
+    rate = _value(state.ema_rate)
+    if rate is None or np.signbit(rate):  # See RATE_WHEN_SET.
+        return None
+    return _value(state.ema_step)
+
+
+def _warn_if_weights_were_replaced(state: ParamsEmaState, params: PyTree) -> None:
+    squared_gap, squared_norm = _sampled_distance(state.ema_params, params)
+    if squared_gap > _ROUNDING**2 * squared_norm:
+        warn(
+            "The average has taken no step, but differs from the weights. If you loaded them after "
+            "making the optimizer's state, the average still holds the initial weights. Restart it "
+            "after loading, with ema_jax.set_ema(opt_state, params, step=0), TrainState.set_ema or "
+            "ema_jax.nnx.restart(model, optimizer, step=0). Or pass start_step=1 to ema, and read "
+            "the average only after the first step. If it is as you mean it, pass "
+            "check_order=False."
+        )
+
+
+def _warn_if_not_restored(state: ParamsEmaState, params: PyTree, age: int, run_steps: int) -> None:
     # An average that began at the weights equals them at first, and then lags them by no more than
     # they have moved since.
     allowed_distance = max(0.5, 2 * age / run_steps) if age else 0

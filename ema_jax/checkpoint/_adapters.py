@@ -62,7 +62,9 @@ class _Nnx:
     def resumed(self, variables: PyTree, averaged: PyTree, step: int, ema_step: int) -> Any:
         model = self.model
         optimizer = self.optimizer
-        self.ours.restart(optimizer, self.nnx.merge(self.nnx.graphdef(model), averaged), ema_step)
+        self.ours.restart(
+            self.nnx.merge(self.nnx.graphdef(model), averaged), optimizer, step=ema_step
+        )
         self.nnx.update(model, variables)
         optimizer.step[...] = placed_like(np.uint32(step), optimizer.step[...])
         return model, optimizer
