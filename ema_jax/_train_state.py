@@ -118,13 +118,20 @@ class TrainState(train_state.TrainState):
         lacks becomes a collection. Averaged collections are kept with the average that they follow.
 
         Args:
-            state: Flax's `TrainState`, or ours.
+            state: Flax's `TrainState`, or ours. Not replicated for pmap.
             tx: The same optimizer, with the new averages.
             step: As for `migrate`.
             average: As for `migrate`. The default is the field `ema_params`, if `state` has one.
                 The field that holds the average is dropped.
             **options: Those of `create`, where they change.
         """
+        if jnp.ndim(state.step):
+            # Replicas may differ, in their statistics and keys, so the caller chooses among them.
+            raise ValueError(
+                "This state is replicated, as for pmap: its step has the shape "
+                f"{jnp.shape(state.step)}. Pass flax.jax_utils.unreplicate(state), and replicate "
+                "the result with flax.jax_utils.replicate."
+            )
         old_fields = {field.name: getattr(state, field.name) for field in dataclasses.fields(state)}
         old_opt_state = old_fields.pop("opt_state")
         run_step = old_fields.pop("step")
@@ -192,9 +199,12 @@ class TrainState(train_state.TrainState):
                 f"The state has no collection {unknown[0]!r}. "
                 "Give its first value to TrainState.create(collections=...)."
             )
-        self._warn_if_stale()
         live = {**self.collections, **(collections or {})}
         state = super().apply_gradients(grads=grads, collections=live, **kwargs)
+        if self.check_order:
+            before = read_state(self.opt_state, self.ema_name, check_order=False)
+            after = read_state(state.opt_state, self.ema_name, check_order=False)
+            warn_if_step_kept_stale(self.opt_state, before, after, _trained(self.params), self.step)
         if not self.ema_collections:
             return state
         averages = follow(

@@ -6,8 +6,9 @@ import numpy as np
 import optax
 import pytest
 from flax import jax_utils
+from flax.training import train_state
 
-from ema_jax import TrainState, ema, select
+from ema_jax import TrainState, ema, migrate, select
 from tests.models import X, make_state, train_step, trained
 from tests.reference import float64_average, warm_decays
 
@@ -50,6 +51,27 @@ def test_under_pmap():
     )
     # Swapping is choosing a tree, so it loses no bit.
     chex.assert_trees_all_equal(jax.pmap(lambda s: s.ema_variables)(state), state.ema_variables)
+
+
+@pytest.mark.parametrize("optimizer", [optax.adam(0.1), optax.sgd(0.1)])
+def test_from_state_names_replication_and_its_remedy_works(optimizer):
+    old = train_state.TrainState.create(apply_fn=None, params={"w": jnp.ones(3)}, tx=optimizer)
+    step = jax.pmap(lambda state: state.apply_gradients(grads=state.params))
+    old = step(jax_utils.replicate(old))
+    tx = optax.chain(optimizer, ema(0.5, dynamic=False))
+    with pytest.raises(ValueError, match=r"replicated.*shape \(4,\).*jax_utils.unreplicate"):
+        TrainState.from_state(old, tx, step=0)
+
+    new = step(jax_utils.replicate(TrainState.from_state(jax_utils.unreplicate(old), tx, step=0)))
+    chex.assert_trees_all_equal(new.params, step(old).params)
+    np.testing.assert_allclose(new.ema_params["w"], (old.params["w"] + new.params["w"]) / 2)
+
+
+def test_migrate_names_replication():
+    adam, params = optax.adam(0.1), {"w": jnp.ones(3)}
+    opt_state, params = jax_utils.replicate((adam.init(params), params))
+    with pytest.raises(ValueError, match=r"replicated.*int32\[4\].*jax_utils.unreplicate"):
+        migrate(opt_state, optax.chain(adam, ema()), params, step=0)
 
 
 @pytest.mark.parametrize("tx", [sgd_ema(skip_nonfinite=True), optax.apply_if_finite(sgd_ema(), 5)])

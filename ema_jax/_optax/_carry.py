@@ -226,7 +226,20 @@ def _mesh_of(array: Any) -> Any:
     return getattr(array.sharding, "mesh", array.sharding.device_set)
 
 
+def _is_replicated_counter(new: _Part | None, old: _Part | None) -> bool:
+    """Whether `new` is a scalar integer, and `old` a vector of them."""
+    if new is None or old is None or not (is_tree_leaf(new.node) and is_tree_leaf(old.node)):
+        return False
+    is_counter = new.node.shape == () and jnp.issubdtype(new.node.dtype, jnp.integer)
+    return is_counter and np.ndim(old.node) == 1 and result_type(old.node) == new.node.dtype
+
+
 def _optimizers_differ(new: _Part | None, old: _Part | None) -> ValueError:
+    if _is_replicated_counter(new, old):
+        return ValueError(
+            f"The old state is replicated, as for pmap: it has {_described(old)}. Pass the state "
+            "and the weights through flax.jax_utils.unreplicate, and replicate the result."
+        )
     return ValueError(
         f"The optimizers differ: the old state has {_described(old)}, where `tx` has "
         f"{_described(new)}. Only the averages may change: keep the optimizer and the model."
