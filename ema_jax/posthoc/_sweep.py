@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 from tqdm import tqdm
 
-from ema_jax._base import PyTree, choice, one_number, positive, require
+from ema_jax._base import PyTree, choice, one_number, positive, require, table
 from ema_jax._storage import PathLike, read_trees
 from ema_jax.posthoc._fit import REACH
 from ema_jax.posthoc._ordinary import Tracked
@@ -35,7 +35,7 @@ class _Ranking(NamedTuple):
 
 
 class Sweep(_Ranking):
-    """What `sweep` returns. It unpacks as the first five of these.
+    """What `sweep` returns. It prints as a table, and unpacks as the first five of these.
 
     Attributes:
         targets: The targets, as they were given. For `"auto"`, the schedules that were scored,
@@ -51,6 +51,20 @@ class Sweep(_Ranking):
     @property
     def metrics(self) -> dict[str, np.ndarray]:
         return vars(self).get("metrics") or {"score": self.scores}
+
+    def __repr__(self) -> str:
+        best = self.targets.index(self.best)
+        rows = []
+        for index, target in enumerate(self.targets):
+            values = [f"{column[index]:.6g}" for column in self.metrics.values()]
+            notes = []
+            if index == best:
+                notes.append("best")
+            if self.errors[index] > REACH:
+                notes.append("out of reach")
+            rows.append([str(target), *values, f"{self.errors[index]:.2g}", ", ".join(notes)])
+        header = ["target", *map(str, self.metrics), "rebuild error", ""]
+        return f"Sweep at step {self.step:,}\n{table(header, rows)}"
 
     def plot(self, ax: Any = None) -> Any:
         """Draws each metric against the targets' mean lags, in a panel of its own.

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -235,3 +236,21 @@ def test_the_plot_does_not_pass_a_guess_off_as_the_raw_weights(snapshots):
     lines, _ = marks(result)
     assert "raw weights" not in lines
     assert lines["out of reach"].get_xydata().tolist() == [[0, result.scores[0]]]
+
+
+def test_a_result_prints_as_a_table(tmp_path):
+    folder = track(tmp_path, range(40, STEPS + 1, 40))
+    targets = [power(0.05), power(0.1), RAW]
+    losses = iter([0.25, 0.125, math.nan])
+    with pytest.warns(UserWarning, match="reach"):
+        result = sweep(folder, targets, lambda _: {"loss": next(losses), "top": 1e3}, metric="loss")
+    assert str(result) == repr(result)
+    title, *lines = repr(result).splitlines()
+    errors = [f"{error:.2g}" for error in result.errors]
+    assert title == "Sweep at step 320"
+    assert [re.split(" {2,}", line) for line in lines] == [
+        ["target", "loss", "top", "rebuild error"],
+        [str(targets[0]), "0.25", "1000", errors[0]],
+        [str(targets[1]), "0.125", "1000", errors[1], "best"],
+        [str(RAW), "nan", "1000", errors[2], "out of reach"],
+    ]
