@@ -1,13 +1,13 @@
-"""The states that users store, and how to know one that Orbax restored as a plain dict."""
+"""The states that users store. `_ema_jax.chains` knows them by their fields."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 from flax import serialization
 
-from ema_jax._base import PyTree
+from _ema_jax.chains import fields
+from _ema_jax.paths import PyTree
 
 
 class ParamsEmaState(NamedTuple):
@@ -52,30 +52,6 @@ class TrailState(NamedTuple):
     ema_trail: jax.Array  # A ring of checksums: step t's is at t modulo its length.
     ema_trail_step: jax.Array
     ema_trail_schedules: jax.Array  # A checksum of the schedules that the run began with.
-
-
-def fields(node: Any) -> Mapping[str, Any]:
-    """A state's fields, whether it is a NamedTuple or a dict."""
-    if isinstance(node, tuple) and hasattr(node, "_fields"):
-        return dict(zip(node._fields, node, strict=True))  # pyright: ignore
-    return node if isinstance(node, Mapping) else {}
-
-
-def has_fields(node: Any, *names: str) -> bool:
-    """Whether this is a state with at least these fields."""
-    return fields(node).keys() >= set(names)
-
-
-def is_average(node: Any) -> bool:
-    return has_fields(node, "ema_step", "ema_params")
-
-
-def is_switch(node: Any) -> bool:
-    return has_fields(node, *SwitchEmaState._fields)
-
-
-def is_trail(node: Any) -> bool:
-    return has_fields(node, *TrailState._fields)
 
 
 def typed(kind: Any, node: Any) -> Any:

@@ -14,7 +14,8 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 from jax.typing import ArrayLike
 
-from ema_jax._base import PyTree, by_path, is_placeholder, map_leaves, placed_like, scalar_beside
+from _ema_jax.paths import PyTree
+from ema_jax._base import by_path, is_placeholder, map_leaves, placed_like, scalar_beside
 from ema_jax._core import ema_init
 from ema_jax._optax import (
     continued,

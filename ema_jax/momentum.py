@@ -14,7 +14,8 @@ import optax
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from ema_jax._base import PyTree, fraction, join, positive, scalar_beside
+from _ema_jax.paths import PyTree
+from ema_jax._base import fraction, join, positive, scalar_beside
 from ema_jax._optax import restarted
 
 __all__ = ["decay_learning_rate", "set_velocities", "sgd", "velocities"]

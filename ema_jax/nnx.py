@@ -9,18 +9,10 @@ from flax import nnx
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
+from _ema_jax.paths import Path, PyTree, unwrapped_path
+from _ema_jax.text import warn
 from ema_jax import _training
-from ema_jax._base import (
-    Path,
-    PyTree,
-    by_path,
-    fresh_copy,
-    is_flax_wrapper,
-    map_leaves,
-    unwrapped,
-    unwrapped_path,
-    warn,
-)
+from ema_jax._base import by_path, fresh_copy, is_flax_wrapper, map_leaves, unwrapped
 from ema_jax._core import ema_init
 from ema_jax._optax import (
     continued,

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ema_jax._base import PyTree, fraction, integer, zeroed
+from _ema_jax.paths import PyTree
+from ema_jax._base import fraction, integer, zeroed
 from ema_jax._optax import Averaging, averaging, ema, switch_ema
 from ema_jax.schedules import (
     Schedule,

@@ -116,9 +116,9 @@ def few_requests(emulator):
 
 def replaced_inputs():
     import numpy as np
+    from ema_jax._storage import Mix
 
     from ema_jax import checkpoint
-    from ema_jax._storage import Mix
 
     def save(name, value):
         checkpoint.save(f"gs://bucket/live/{name}", {"w": np.full(1 << 20, value, "f4")})
@@ -142,10 +142,10 @@ def replaced_inputs():
 
 def two_writers():
     import numpy as np
-
-    from ema_jax import checkpoint
     from ema_jax._storage import Mix, bucket, location
     from ema_jax._storage.files import _atomic
+
+    from ema_jax import checkpoint
 
     def write(name, value):
         checkpoint.save(f"{value}", {"w": np.full(2, value, "f4")})
@@ -179,8 +179,8 @@ def every_format(emulator):
     import pathlib
 
     import numpy as np
-
     from ema_jax._storage import bucket
+
     from ema_jax.cli import main
     from tests.checkpoint.libraries import LIBRARIES
 

@@ -41,7 +41,7 @@ def test_horizon(tmp_path, capsys, flags, expected):
 
 def test_inspect_an_exported_file(tmp_path, capsys):
     checkpoint.export(tmp_path / "run", make_state())
-    assert main(["inspect", str(tmp_path / "run.ema.safetensors")]) == 0
+    assert main(["inspect", str(tmp_path / "run.ema.safetensors"), "--leaves"]) == 0
     printed = capsys.readouterr().out
     assert re.search(r"params/Dense_0/kernel +averaged +\(4, 8\) +float32 +128", printed)
     assert "\nstep: 0\n" in printed

@@ -14,7 +14,10 @@ import ema_jax
 from ema_jax.cli import main
 
 MODULES = ["schedules", "presets", "momentum", "nnx", "keras", "checkpoint", "posthoc"]
-OUTPUT = "output format dtype distributed coordinator processes process-id"
+OUTPUT = "output format dtype force dry-run leaves json"
+JOB = "distributed coordinator processes process-id"
+LEAVES = "item ema include exclude"
+CHOOSING = "match all from until every last"
 
 
 def signature(function):
@@ -51,13 +54,12 @@ def test_names_and_signatures_are_pinned():
     ("command", "flags"),
     [
         ("demo", "seed steps decay output"),
-        ("horizon", "steps decay sigma-rel swa schedule flat start-step every plot"),
-        (
-            "average",
-            f"{OUTPUT} item weights ema exclude dry-run all until every last best metric mode",
-        ),
-        ("rebuild", f"{OUTPUT} decay sigma-rel swa schedule flat step item tracked"),
-        ("inspect", ""),
+        ("horizon", "steps decay sigma-rel swa schedule flat start-step every plot json"),
+        ("average", f"{OUTPUT} {JOB} {LEAVES} {CHOOSING} weights best metric mode"),
+        ("search", f"{OUTPUT} {LEAVES} {CHOOSING} eval mode metric budget log plot"),
+        ("follow", f"{LEAVES} output dtype match from decay once json"),
+        ("rebuild", f"{OUTPUT} {JOB} decay sigma-rel swa schedule flat step item tracked match"),
+        ("inspect", "match leaves json"),
     ],
 )
 def test_flags_are_pinned(capsys, command, flags):
@@ -83,6 +85,7 @@ print(*(set(sys.modules) - before))
 """
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     heavy = "orbax", "flax.nnx", "keras", "matplotlib", "safetensors", "tqdm", "ema_jax.cli"
+    heavy += "_ema_jax.io", "_ema_jax.formats"
     assert "ema_jax._core" in loaded
     assert [name for name in loaded if name.startswith(heavy)] == []
 

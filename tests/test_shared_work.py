@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from _ema_jax.mix.mix import Mix
 from ema_jax import checkpoint
-from ema_jax._storage import Mix
 from ema_jax.cli import main
 from tests.checkpoint.libraries import Orbax, Zarr
 

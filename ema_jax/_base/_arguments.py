@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from ema_jax._base._paths import Path, name_of
+from _ema_jax.paths import Path, name_of
 
 MAX_STEP = 2**31 - 1
 ARRAY_TYPES = jax.Array, np.ndarray, np.generic, int, float, complex
@@ -80,13 +80,6 @@ def step_count(step: Any) -> Any:
     if step.dtype != np.int32:
         step = step.astype(np.int32)
     return step
-
-
-def choice(name: str, value: str, *options: str) -> str:
-    """One of a few words."""
-    if value not in options:
-        raise ValueError(f"`{name}` must be {' or '.join(map(repr, options))}, but is {value!r}.")
-    return value
 
 
 def refuse_replicated(counter: Any) -> None:

@@ -1,24 +1,15 @@
 """Choosing which leaves to average."""
 
 import dataclasses
-import fnmatch
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from _ema_jax.paths import Path, PyTree, matching, name_of, prefixes, some_names
 from ema_jax._base._arguments import INJECTED
-from ema_jax._base._paths import (
-    Path,
-    PyTree,
-    by_path,
-    is_placeholder,
-    map_leaves,
-    name_of,
-    prefixes,
-    some_names,
-)
+from ema_jax._base._paths import by_path, is_placeholder, map_leaves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,30 +23,12 @@ class _Selection:
         if isinstance(tree, jax.Array) and tree.shape == () and tree.dtype == jnp.int32:
             raise ValueError(f"`mask` was called with a step, not with the weights. {INJECTED}")
         paths = by_path(tree, placeholders=True).keys()
-        chosen = _matching(paths, self.patterns) - _matching(paths, self.exclude)
+        chosen = matching(paths, self.patterns) - matching(paths, self.exclude)
 
         def flag(path: Path, leaf: object) -> object:
             return leaf if is_placeholder(leaf) else path in chosen
 
         return map_leaves(flag, tree)
-
-
-def _matching(paths: Collection[Path], patterns: tuple[str, ...]) -> set[Path]:
-    """The paths that some pattern matches. Each pattern must match at least one."""
-    found: set[Path] = set()
-    for pattern in patterns:
-        hits = {path for path in paths if _matches(name_of(path), pattern)}
-        if paths and not hits:
-            raise ValueError(
-                f"The pattern {pattern!r} matches no leaf. "
-                f"Patterns match from the start of paths such as {some_names(paths)}."
-            )
-        found |= hits
-    return found
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, pattern + "/*")
 
 
 def select(*patterns: str, exclude: str | Iterable[str] = ()) -> Callable[[PyTree], PyTree]:

@@ -8,17 +8,15 @@ A placeholder is the `None` or `optax.MaskedNode()` that stands where a tree lea
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from ema_jax._base._flax_wrappers import is_flax_wrapper
-
-PyTree: TypeAlias = Any
-Path: TypeAlias = tuple[str, ...]
+from _ema_jax.chains import entries_of
+from _ema_jax.paths import WRAPPER_KEY, Path, PyTree, name_of, prefixes, some_names
 
 
 def is_placeholder(node: Any) -> bool:
@@ -31,19 +29,26 @@ def is_tree_leaf(node: Any) -> bool:
     return jax.tree_util.all_leaves([node])
 
 
-def name_of(path: Path) -> str:
-    """A leaf's one name: in errors, in masks and in files. A key may hold `/`, as Haiku's do."""
-    return "/".join(path)
+def is_flax_wrapper(node: Any) -> bool:
+    """Whether this is a wrapper in memory. Duck-typed, so that NNX stays unimported."""
+    return hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata")
 
 
-def path_of(name: str) -> Path:
-    """A path that has this name."""
-    return tuple(name.split("/"))
+def is_stored_wrapper(node: Any) -> bool:
+    """Whether this is `{"value": leaf}`. A layer whose one weight has that name looks the same."""
+    if not isinstance(node, Mapping) or node.keys() != {WRAPPER_KEY}:
+        return False
+    return jax.tree_util.all_leaves([node[WRAPPER_KEY]])
 
 
-def prefixes(path: Path) -> list[Path]:
-    """The paths from the root's, `()`, down to `path` itself."""
-    return [path[:length] for length in range(len(path) + 1)]
+def unwrapped(node: Any) -> Any:
+    """What a wrapper holds, in memory or as stored. Any other node is returned as it is."""
+    if is_stored_wrapper(node):
+        return node[WRAPPER_KEY]
+    if is_flax_wrapper(node):
+        contents = jax.tree.leaves(node, is_leaf=lambda child: child is not node)
+        return unwrapped(contents[0])
+    return node
 
 
 def children(node: Any) -> tuple[list[tuple[str, Any]], Any]:
@@ -52,6 +57,12 @@ def children(node: Any) -> tuple[list[tuple[str, Any]], Any]:
     answers = itertools.chain([False], itertools.repeat(True))
     pairs, structure = jax.tree.flatten_with_path(node, is_leaf=lambda _: next(answers))
     return [(jax.tree_util.keystr(key, simple=True), child) for key, child in pairs], structure
+
+
+@entries_of.register(object)
+def _entries_of_pytree(node: Any) -> dict[str, Any] | None:
+    """Lets the walk over optimizer states, which imports no JAX, open any other pytree."""
+    return None if is_tree_leaf(node) else dict(children(node)[0])
 
 
 def nodes_along(tree: PyTree, path: Path) -> list[Any]:
@@ -150,14 +161,6 @@ def _rearranging_wrapper(path: Path, held: dict[Path, Any], live: dict[Path, Any
     if not path and jnp.shape(held[path]) == (total_size,):
         return "optax.flatten"
     return None
-
-
-def some_names(paths: Iterable[Path]) -> str:
-    """A few paths, for an error."""
-    names = sorted(repr(name_of(path)) for path in paths)
-    if len(names) > 4:
-        names[4:] = ["..."]
-    return ", ".join(names) or "no leaves"
 
 
 def join(first: PyTree, second: PyTree, clash: Exception) -> PyTree:

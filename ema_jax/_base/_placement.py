@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
+from _ema_jax.paths import PyTree
 from ema_jax._base._donation import with_safe_donation
-from ema_jax._base._paths import PyTree
 
 
 def is_concrete(leaf: Any) -> bool:
@@ -127,3 +128,9 @@ def to_numpy(leaf: Any) -> np.ndarray:
     if is_concrete(leaf) and not leaf.is_fully_addressable:
         leaf = jax.device_put(leaf, NamedSharding(leaf.sharding.mesh, PartitionSpec()))
     return np.asarray(leaf)
+
+
+def wait_for_processes(name: str) -> None:
+    """Returns once every process has got here."""
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices(f"ema_jax.{name}")

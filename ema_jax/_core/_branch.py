@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-from ema_jax._base import PyTree
+from _ema_jax.paths import PyTree
 
 Work = Callable[[PyTree, PyTree], PyTree]  # (state, inputs) -> the next state
 

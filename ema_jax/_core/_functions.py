@@ -6,9 +6,8 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
+from _ema_jax.paths import Path, PyTree, name_of
 from ema_jax._base import (
-    Path,
-    PyTree,
     apply_mask,
     array_leaf,
     fraction,
@@ -17,7 +16,6 @@ from ema_jax._base import (
     is_averaged,
     is_placeholder,
     map_leaves,
-    name_of,
     requested_dtype,
     step_count,
     storage_dtype,

@@ -6,14 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from _ema_jax.paths import Path, PyTree, name_of
 from ema_jax._base import (
-    Path,
-    PyTree,
     ShardOver,
     is_averaged,
     is_narrow,
     is_on_host,
-    name_of,
     pair_up,
     sharded_like,
     to_device,

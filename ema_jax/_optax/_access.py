@@ -8,20 +8,12 @@ import jax.numpy as jnp
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from ema_jax._base import (
-    Path,
-    PyTree,
-    fresh_copy,
-    join,
-    map_leaves,
-    pair_up,
-    placed_like,
-    step_count,
-    zeroed,
-)
-from ema_jax._optax._find import averages_in, check_places, find, named, several
+from _ema_jax.chains import check_places, is_average, several, with_name
+from _ema_jax.paths import Path, PyTree
+from ema_jax._base import fresh_copy, join, map_leaves, pair_up, placed_like, step_count, zeroed
+from ema_jax._optax._find import averages_in, find
 from ema_jax._optax._stale import RATE_WHEN_SET, warn_if_stale
-from ema_jax._state import ParamsEmaState, is_average
+from ema_jax._state import ParamsEmaState
 
 
 def read_state(opt_state: PyTree, name: str | None, check_order: bool) -> ParamsEmaState:
@@ -87,7 +79,7 @@ def ema_params(
 
 def has_ema(opt_state: PyTree, *, name: str | None = None, check_order: bool = True) -> bool:
     """Whether the state holds an average (of that name). A misplaced one is an error."""
-    found = named(list(averages_in(opt_state)), name)
+    found = with_name(list(averages_in(opt_state)), name)
     if check_order:
         check_places(found)
     return bool(found)

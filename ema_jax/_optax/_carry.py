@@ -13,22 +13,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.dtypes import result_type
 
+from _ema_jax.chains import chain_entries, holds, is_average, only_averages
+from _ema_jax.paths import Path, PyTree, name_of
 from ema_jax._base import (
-    Path,
-    PyTree,
     by_path,
     children,
     is_concrete,
     is_flax_wrapper,
     is_narrow,
     is_tree_leaf,
-    name_of,
     scalar_beside,
     unwrapped,
     wrapped_key,
 )
-from ema_jax._optax._order import chain_entries, holds, only_averages
-from ema_jax._state import is_average
 
 _NodeTest: TypeAlias = Callable[[Any], bool]
 

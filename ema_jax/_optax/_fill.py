@@ -8,23 +8,18 @@ import numpy as np
 from jax.dtypes import result_type
 from jax.typing import ArrayLike
 
+from _ema_jax.paths import Path, PyTree, name_of, prefixes, some_names, unwrapped_path
 from ema_jax._base import (
-    Path,
-    PyTree,
     array_leaf,
     by_path,
     fresh_copy,
     is_averaged,
     is_placeholder,
     map_leaves,
-    name_of,
     placed_like,
-    prefixes,
     refuse_replicated,
-    some_names,
     step_count,
     to_device,
-    unwrapped_path,
     wrapped_key,
 )
 from ema_jax._optax._match import Average

@@ -5,18 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ema_jax._base import (
-    MAX_STEP,
-    Path,
-    PyTree,
-    by_path,
-    fresh_copy,
-    is_placeholder,
-    map_leaves,
-    name_of,
-    placed_like,
-    unwrapped_path,
-)
+from _ema_jax.paths import Path, PyTree, name_of, unwrapped_path
+from ema_jax._base import MAX_STEP, by_path, fresh_copy, is_placeholder, map_leaves, placed_like
 from ema_jax._core import step_tree
 from ema_jax._state import ParamsEmaState
 

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ema_jax._base import Path, PyTree, is_tree_leaf, map_leaves, unwrapped
-from ema_jax._state import ParamsEmaState, fields
+from _ema_jax.chains import fields
+from _ema_jax.paths import Path, PyTree
+from ema_jax._base import is_tree_leaf, map_leaves, unwrapped
+from ema_jax._state import ParamsEmaState
 
 
 def is_kauldron_stage(node: Any) -> bool:

@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 
-from ema_jax._base import Path, PyTree, by_path, name_of, to_numpy, unwrapped_path
-from ema_jax._optax._find import Found, averages_in
+from _ema_jax.chains import Found
+from _ema_jax.paths import Path, PyTree, name_of, unwrapped_path
+from ema_jax._base import by_path, to_numpy
+from ema_jax._optax._find import averages_in
 from ema_jax._state import TrailState
 
 

@@ -8,26 +8,18 @@ import optax
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from ema_jax._base import (
-    Path,
-    PyTree,
-    fresh_copy,
-    map_leaves,
-    name_of,
-    placed_like,
-    step_count,
-    tracing_weights,
-    warn,
-)
+from _ema_jax.chains import fields, has_fields, holds, is_average, is_trail, with_name
+from _ema_jax.paths import Path, PyTree, name_of
+from _ema_jax.text import warn
+from ema_jax._base import fresh_copy, map_leaves, placed_like, step_count, tracing_weights
 from ema_jax._optax._access import has_ema
 from ema_jax._optax._carry import carried, is_averaging
 from ema_jax._optax._fill import from_given_average, from_old_average, from_weights
-from ema_jax._optax._find import averages_in, find, named
+from ema_jax._optax._find import averages_in, find
 from ema_jax._optax._kauldron import is_kauldron_stage, with_kauldron_stages_as_ours
 from ema_jax._optax._match import Average, matched, whole_averages
-from ema_jax._optax._order import holds
 from ema_jax._optax._warm_up import warn_if_erased
-from ema_jax._state import TrailState, fields, has_fields, is_average, is_trail
+from ema_jax._state import TrailState
 
 
 def migrate(
@@ -223,7 +215,7 @@ def followed_name(
         own = [part for part in everything if part.trail is None] or everything
         needs_a_name = len({part.names for part in own}) > 1
         return (name_of(own[0].names) if needs_a_name else None), False
-    if old_name is not None and {part.names for part in named(everything, old_name)} == {names}:
+    if old_name is not None and {part.names for part in with_name(everything, old_name)} == {names}:
         return old_name, True
     needs_a_name = len({part.names for part in everything}) > 1
     return (name_of(names) if needs_a_name else None), True

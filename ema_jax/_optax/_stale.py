@@ -14,8 +14,18 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
-from ema_jax._base import ARRAY_TYPES, PyTree, by_path, is_averaged, warn
-from ema_jax._state import ParamsEmaState, fields, has_fields, is_average
+from _ema_jax.chains import (
+    ROUNDING,
+    allowed_distance,
+    fields,
+    has_fields,
+    is_average,
+    stale_warning,
+)
+from _ema_jax.paths import PyTree
+from _ema_jax.text import warn
+from ema_jax._base import ARRAY_TYPES, by_path, is_averaged
+from ema_jax._state import ParamsEmaState
 
 # The rate of an average that was given its values on purpose, until its next update. It equals 0,
 # and its sign turns this check off. Checkpoints store it.
@@ -24,9 +34,6 @@ RATE_WHEN_SET = -0.0
 # The distance is estimated from a few of the largest leaves that are quick to fetch.
 _SAMPLED_LEAVES = 8
 _LARGEST_SAMPLED = 2**22  # Elements.
-
-# Weights within this relative distance are the same ones, perhaps cast to bfloat16 since `init`.
-_ROUNDING = 0.01
 
 
 def warn_if_stale(run: PyTree, state: ParamsEmaState, params: PyTree, step: Any = 0) -> None:
@@ -41,8 +48,10 @@ def warn_if_stale(run: PyTree, state: ParamsEmaState, params: PyTree, step: Any 
     if run_steps == 0:
         if age == 0:
             _warn_if_weights_were_replaced(state, params)
-    elif 2 * age < run_steps:
-        _warn_if_not_restored(state, params, age, run_steps)
+    elif (allowed := allowed_distance(age, run_steps)) is not None:
+        squared_gap, squared_norm = _sampled_distance(state.ema_params, params)
+        if squared_gap > allowed**2 * squared_norm:
+            warn(stale_warning(age, run_steps))
 
 
 def warn_if_step_kept_stale(
@@ -70,7 +79,7 @@ def _age_to_check(state: ParamsEmaState) -> int | None:
 
 def _warn_if_weights_were_replaced(state: ParamsEmaState, params: PyTree) -> None:
     squared_gap, squared_norm = _sampled_distance(state.ema_params, params)
-    if squared_gap > _ROUNDING**2 * squared_norm:
+    if squared_gap > ROUNDING**2 * squared_norm:
         warn(
             "The average has taken no step, but differs from the weights. If you loaded them after "
             "making the optimizer's state, the average still holds the initial weights. Restart it "
@@ -78,20 +87,6 @@ def _warn_if_weights_were_replaced(state: ParamsEmaState, params: PyTree) -> Non
             "ema_jax.nnx.restart(model, optimizer, step=0). Or pass start_step=1 to ema, and read "
             "the average only after the first step. If it is as you mean it, pass "
             "check_order=False."
-        )
-
-
-def _warn_if_not_restored(state: ParamsEmaState, params: PyTree, age: int, run_steps: int) -> None:
-    # An average that began at the weights equals them at first, and then lags them by no more than
-    # they have moved since.
-    allowed_distance = max(0.5, 2 * age / run_steps) if age else 0
-    squared_gap, squared_norm = _sampled_distance(state.ema_params, params)
-    if squared_gap > allowed_distance**2 * squared_norm:
-        warn(
-            f"The run is at step {run_steps}, but its average is at step {age} and far from the "
-            "weights. If you restored a checkpoint that had no average, it still holds the initial "
-            "weights. Restore into the old optimizer and call ema_jax.migrate, or restart the "
-            "average with set_ema. If it is as you mean it, pass check_order=False."
         )
 
 
@@ -150,8 +145,6 @@ def _value(counter: Any) -> Any:
 
 def _on_host(leaf: Any) -> np.ndarray | None:
     """None for what has no value yet, or would need other processes."""
-    if hasattr(leaf, "read"):  # A leaf of a checkpoint, not yet loaded.
-        return leaf.read()
     if isinstance(leaf, Tracer) or not isinstance(leaf, ARRAY_TYPES):
         return None
     if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):

@@ -6,16 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ema_jax._base import (
-    Path,
-    PyTree,
-    integer,
-    is_averaged,
-    is_placeholder,
-    map_leaves,
-    pair_up,
-    placed_like,
-)
+from _ema_jax.paths import Path, PyTree
+from ema_jax._base import integer, is_averaged, is_placeholder, map_leaves, pair_up, placed_like
 from ema_jax._core import any_in_batch
 from ema_jax._optax._transform import Averaging, averaging, ema
 from ema_jax._state import SwitchEmaState

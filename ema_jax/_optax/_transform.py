@@ -9,23 +9,21 @@ from jax.core import Tracer
 from jax.dtypes import result_type
 from jax.typing import DTypeLike
 
+from _ema_jax.paths import Path, PyTree, name_of
+from _ema_jax.text import warn
 from ema_jax._base import (
     INJECTED,
-    Path,
-    PyTree,
     ShardOver,
     apply_mask,
     by_path,
     is_averaged,
     is_narrow,
     is_on_host,
-    name_of,
     pair_up,
     requested_dtype,
     scalar_beside,
     storage_dtype,
     to_host,
-    warn,
     zeroed,
 )
 from ema_jax._core import ema_init, step_tree

@@ -13,7 +13,9 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from ema_jax._base import Path, PyTree, to_numpy, tracing_weights, warn
+from _ema_jax.paths import Path, PyTree
+from _ema_jax.text import warn
+from ema_jax._base import to_numpy, tracing_weights
 from ema_jax._optax._find import averages_in
 from ema_jax._state import ParamsEmaState
 from ema_jax.schedules import Schedule

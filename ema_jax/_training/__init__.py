@@ -2,4 +2,4 @@
 
 from ema_jax._training._batch_stats import recompute_batch_stats
 from ema_jax._training._keep_best import KeepBest, keep_best
-from ema_jax._training._report import leaf_table, metrics, summary
+from ema_jax._training._report import metrics, summary

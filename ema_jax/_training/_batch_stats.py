@@ -11,17 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from ema_jax._base import (
-    Path,
-    PyTree,
-    by_path,
-    fresh_copy,
-    map_leaves,
-    name_of,
-    placed_like,
-    storage_dtype,
-    to_numpy,
-)
+from _ema_jax.paths import Path, PyTree, name_of
+from ema_jax._base import by_path, fresh_copy, map_leaves, placed_like, storage_dtype, to_numpy
 
 _ENORMOUS = 2.0**100
 

@@ -8,15 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from _ema_jax.paths import Path, PyTree, name_of
+from _ema_jax.text import choice
 from ema_jax._base import (
-    Path,
-    PyTree,
     array_leaf,
     by_path,
-    choice,
     fresh_copy,
     integer,
-    name_of,
     pair_up,
     placed_like,
     scalar_beside,

@@ -7,18 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ema_jax._base import (
-    Path,
-    PyTree,
-    by_path,
-    is_averaged,
-    name_of,
-    pair_up,
-    sharded_like,
-    storage_dtype,
-    table,
-    to_device,
-)
+from _ema_jax.paths import Path, PyTree, name_of
+from _ema_jax.text import table
+from ema_jax._base import by_path, is_averaged, pair_up, sharded_like, storage_dtype, to_device
 from ema_jax._optax import find, read_state, warn_if_stale
 
 
@@ -92,7 +83,7 @@ def summary(
     pair_up(average, params)  # Raises if these are another model's weights.
     parts = find(opt_state, name, check_order=False)
     residual = jax.tree.leaves([part.state.ema_residual for part in parts])
-    return leaf_table(by_path(average), by_path(params), sum(map(size_in_bytes, residual)))
+    return _leaf_table(by_path(average), by_path(params), sum(map(size_in_bytes, residual)))
 
 
 def size_in_bytes(leaf: Any) -> int:
@@ -109,8 +100,7 @@ class _Row(NamedTuple):
     bytes: int
 
 
-def leaf_table(average: dict[Path, Any], params: dict[Path, Any], residual_bytes: int = 0) -> str:
-    """`summary`, for anything with a shape and a dtype."""
+def _leaf_table(average: dict[Path, Any], params: dict[Path, Any], residual_bytes: int = 0) -> str:
     rows = []
     for path, leaf in (params | average).items():
         shape = tuple(getattr(leaf, "shape", ()))

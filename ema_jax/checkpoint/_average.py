@@ -1,27 +1,56 @@
-"""The mean of saved models."""
+"""Reading saved models, and their mean."""
 
-from collections.abc import Iterable, Sequence
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jax.typing import DTypeLike
 
-from ema_jax._base import PyTree, floating_dtype
-from ema_jax._storage import PathLike, finished_steps, location, read_trees, write
-from ema_jax.checkpoint._average_output import AverageRequest
-from ema_jax.checkpoint._inputs import listed, open_models
-from ema_jax.checkpoint._leftovers import warn_of_models_beside, warn_of_training_point
-from ema_jax.checkpoint._mean import masked_paths, mean, working_dtype
-from ema_jax.checkpoint._products import refuse_recasting
-from ema_jax.checkpoint._side_files import compare_side_files
+from _ema_jax.checkpoints import open_checkpoint, open_checkpoints
+from _ema_jax.checks import check
+from _ema_jax.dtypes import DType, dtype_of
+from _ema_jax.io.locations import PathLike, location
+from _ema_jax.metrics import history_doubt
+from _ema_jax.paths import PyTree
+from _ema_jax.recipe import Request, plan
+from _ema_jax.runs import list_run
+from _ema_jax.text import warn
+from _ema_jax.write import write
+from ema_jax._base import floating_dtype
+from ema_jax.checkpoint._like import mask_of, restrict_to, widened_for
+from ema_jax.checkpoint._processes import JaxProcesses
+from ema_jax.checkpoint._trees import read_tree, read_trees
 
 
-def steps(directory: PathLike) -> dict[Any, Any]:
+def steps(directory: PathLike, *, match: str | None = None) -> dict[Any, Any]:
     """A run's finished checkpoints as `{step: path}`, in order.
 
-    It takes the files or folders that have a number in their names, in any format that `average`
-    reads. Names whose order is in doubt are refused.
+    It takes the files or folders whose names differ only in progress and in metrics, in any format
+    that `average` reads. It warns of what it passes over, and refuses an order that is unclear.
+
+    Args:
+        directory: The run's folder.
+        match: A glob. Only the entries whose names fit it count, and they form one series.
     """
-    return finished_steps(location(directory))
+    run = list_run(location(directory), match)
+    run.warn()
+    if doubt := history_doubt(list(run.finished.values())):
+        warn(doubt)
+    return run.finished
+
+
+def load(path: PathLike, like: PyTree = None, *, item: str | None = None) -> PyTree:
+    """Reads one model, in any format that `average` takes.
+
+    Args:
+        path: What to read.
+        like: A tree of arrays, or from `jax.eval_shape`, whose structure, dtypes and sharding the
+            result takes. Without it, the result is nested dicts of NumPy arrays.
+        item: As for `average`.
+    """
+    recipe = check(plan([open_checkpoint(path)], None, request_for_tree(like, item)))
+    return read_tree(recipe.models[0], like)
 
 
 def average(
@@ -32,6 +61,7 @@ def average(
     item: str | None = None,
     dtype: DTypeLike | None = None,
     mask: PyTree = None,
+    include: str | Iterable[str] = (),
 ) -> PyTree:
     """The mean of saved models, as `load` would return it.
 
@@ -48,20 +78,19 @@ def average(
             state gives its weights, with its statistics if it has some.
         dtype: What to give floating leaves in, if not as they are stored.
         mask: As for `ema`. The leaves that it leaves out come from the last model.
+        include: Globs for floating leaves to average, whatever they are taken for. That settles
+            a doubt about them. `mask` wins.
     """
-    dtype = None if dtype is None else floating_dtype(dtype)
     if dtype is not None and like is not None:
         raise ValueError("`like` gives the dtypes. Drop `dtype`, or cast `like`.")
-    models = open_models(paths, item, like)
-    last = models[-1]
-    refuse_recasting(last, dtype)
-    compare_side_files(models, is_item=item is not None)
-    warn_of_training_point(last.stored)
-    if item is None:
-        warn_of_models_beside(last)
-    if like is not None:
-        dtype = working_dtype(models, like)
-    return next(read_trees(mean(models, weights, dtype, masked_paths(mask, last, like)), like))
+    request = dataclasses.replace(
+        request_for_tree(like, item),
+        dtype=_dtype(dtype),
+        mask=mask_of(mask, like),
+        include=_globs(include),
+    )
+    recipe = check(plan(open_checkpoints(listed(paths)), weights, request))
+    return next(read_trees(widened_for(like, recipe.final_mix), like))
 
 
 def write_average(
@@ -73,6 +102,7 @@ def write_average(
     dtype: DTypeLike | None = None,
     format: str | None = None,
     mask: PyTree = None,
+    include: str | Iterable[str] = (),
 ) -> None:
     """Writes `average` to `output`, piece by piece and atomically.
 
@@ -92,6 +122,45 @@ def write_average(
             `"msgpack"`, `"npz"` and `"zarr"` write one model. None goes by the output's name.
         mask: As for `average`. For a whole checkpoint it sees the paths from the root or, with
             `item`, from there.
+        include: As for `average`, with the paths that `mask` sees.
     """
-    dtype = None if dtype is None else floating_dtype(dtype)
-    write(AverageRequest(output, listed(paths), weights, item, dtype, format, mask).prepare)
+    request = Request(
+        item=item,
+        dtype=_dtype(dtype),
+        include=_globs(include),
+        mask=mask_of(mask),
+        output=output,
+        format=format,
+    )
+    inputs = listed(paths)
+    write(lambda: check(plan(open_checkpoints(inputs), weights, request)), JaxProcesses())
+
+
+def request_for_tree(like: PyTree, item: str | None) -> Request:
+    """For one model in memory, of which `like` may ask for a part."""
+    return Request(
+        item=item,
+        model_of=lambda checkpoint: restrict_to(like, checkpoint.model(item)),
+        may_cast=like is not None,
+    )
+
+
+def listed(paths: Iterable[PathLike]) -> list[PathLike]:
+    if isinstance(paths, str | os.PathLike):
+        raise TypeError(
+            f"`paths` must be a list of checkpoints, but is the one path {paths}. For a run's "
+            f"checkpoints, pass checkpoint.steps({os.fspath(paths)!r}). To read one, use "
+            "checkpoint.load."
+        )
+    paths = list(paths.values() if isinstance(paths, Mapping) else paths)
+    if not paths:
+        raise ValueError("There is nothing to average. Give at least one file.")
+    return paths
+
+
+def _dtype(dtype: DTypeLike | None) -> DType | None:
+    return None if dtype is None else dtype_of(floating_dtype(dtype))
+
+
+def _globs(patterns: str | Iterable[str] | None) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns or ())

@@ -1,21 +1,23 @@
 """Pytrees and train states as safetensors files."""
 
+import importlib
 import os
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from ema_jax._base import PyTree, to_numpy
-from ema_jax._storage import (
-    PathLike,
-    file_prefix,
-    in_memory,
-    open_model,
-    read_tree,
-    save_safetensors,
-)
+import numpy as np
+
+from _ema_jax.checkpoints import open_checkpoint
+from _ema_jax.io.locations import PathLike, file_prefix, location
+from _ema_jax.mix.leaves import Leaf, Source
+from _ema_jax.mix.mix import Mix
+from _ema_jax.paths import Path, PyTree
+from _ema_jax.write import write_models
+from ema_jax._base import placed_like, refuse_replicated, to_numpy
+from ema_jax._optax import read_state
 from ema_jax._train_state import TrainState
-from ema_jax.checkpoint._adapters import adapted
-from ema_jax.checkpoint._inputs import as_far_as
-from ema_jax.checkpoint._leftovers import warn_of_models_beside, warn_of_training_point
+from ema_jax.checkpoint._processes import JaxProcesses
+from ema_jax.checkpoint._trees import in_memory, read_tree
 
 State = TypeVar("State", bound=TrainState | tuple[Any, Any])
 
@@ -25,23 +27,7 @@ def save(path: PathLike, tree: PyTree) -> None:
 
     The write is atomic. With several processes, all call this and the first writes.
     """
-    save_safetensors({path: in_memory(tree)}, {})
-
-
-def load(path: PathLike, like: PyTree = None, *, item: str | None = None) -> PyTree:
-    """Reads one model, in any format that `average` takes.
-
-    Args:
-        path: What to read.
-        like: A tree of arrays, or from `jax.eval_shape`, whose structure, dtypes and sharding the
-            result takes. Without it, the result is nested dicts of NumPy arrays.
-        item: As for `average`.
-    """
-    model = as_far_as(like, open_model(path, item))
-    warn_of_training_point(model.stored)
-    if item is None:
-        warn_of_models_beside(model)
-    return read_tree(model, like)
+    _save_files({path: in_memory(tree)}, {})
 
 
 def export(prefix: PathLike, state: TrainState | tuple[Any, Any]) -> None:
@@ -55,10 +41,10 @@ def export(prefix: PathLike, state: TrainState | tuple[Any, Any]) -> None:
         state: An `ema_jax.TrainState`, or NNX's `(model, optimizer)`.
     """
     paths = _pair(file_prefix(prefix))
-    run = adapted(state)
+    run = _adapted(state)
     metadata = {name: str(to_numpy(step)) for name, step in run.steps().items()}
     trees = map(in_memory, (run.averaged(), run.variables))
-    save_safetensors(dict(zip(paths, trees, strict=True)), metadata)
+    _save_files(dict(zip(paths, trees, strict=True)), metadata)
 
 
 def resume(prefix: PathLike, state: State) -> State:
@@ -67,8 +53,8 @@ def resume(prefix: PathLike, state: State) -> State:
     NNX's `(model, optimizer)` are updated in place, and returned. The pair holds nothing of the
     optimizer, so its moments and counts stay those of `state`.
     """
-    run = adapted(state)
-    averaged, original = map(open_model, _pair(prefix))
+    run = _adapted(state)
+    averaged, original = (open_checkpoint(path).model() for path in _pair(prefix))
     steps = averaged.metadata
     if steps != original.metadata or not steps.keys() >= {"step", "ema_step"}:
         raise ValueError(
@@ -82,3 +68,68 @@ def resume(prefix: PathLike, state: State) -> State:
 
 def _pair(prefix: PathLike) -> list[PathLike]:
     return [f"{os.fspath(prefix)}.{kind}.safetensors" for kind in ("ema", "original")]
+
+
+def _save_files(files: Mapping[PathLike, Mapping[Path, Leaf]], metadata: Mapping[str, str]) -> None:
+    mixes = {path: Mix([Source(location(path), x)], copied=x) for path, x in files.items()}
+    JaxProcesses().in_first(lambda: write_models(mixes, metadata))
+
+
+def _adapted(state: Any) -> "_Linen | _Nnx":
+    if isinstance(state, TrainState):
+        return _Linen(state)
+    if isinstance(state, tuple | list) and len(state) == 2 and hasattr(state[1], "wrt"):
+        return _Nnx(*state)
+    raise TypeError(
+        f"Expected an ema_jax.TrainState or NNX's (model, optimizer), not {type(state)}. "
+        "For any other tree of weights, use checkpoint.save."
+    )
+
+
+class _Linen:
+    def __init__(self, state: TrainState) -> None:
+        refuse_replicated(state.step)
+        self.state = state
+        self.variables = state.variables
+
+    def averaged(self) -> PyTree:
+        return self.state.ema_variables
+
+    def steps(self) -> dict[str, Any]:
+        return {"step": self.state.step, "ema_step": self.state._ema_state().ema_step}
+
+    def resumed(self, variables: PyTree, averaged: PyTree, step: int, ema_step: int) -> Any:
+        collections = {name: variables.pop(name) for name in self.state.collections}
+        return self.state.replace(
+            step=placed_like(np.int32(step), self.state.step),
+            params=variables if len(variables) > 1 else variables["params"],  # fp8 has two parts.
+            collections=collections,
+        ).set_ema(averaged, step=ema_step)
+
+
+class _Nnx:
+    def __init__(self, model: Any, optimizer: Any) -> None:
+        self.nnx = importlib.import_module("flax.nnx")  # Only here, since it is slow to import.
+        self.ours = importlib.import_module("ema_jax.nnx")
+        self.model = model
+        self.optimizer = optimizer
+        self.variables = self.nnx.state(model)
+
+    def averaged(self) -> PyTree:
+        return self.nnx.state(self.ours.ema_model(self.model, self.optimizer, share=True))
+
+    def steps(self) -> dict[str, Any]:
+        state = read_state(
+            self.optimizer.opt_state, getattr(self.optimizer, "ema_name", None), False
+        )
+        return {"step": self.optimizer.step[...], "ema_step": state.ema_step}
+
+    def resumed(self, variables: PyTree, averaged: PyTree, step: int, ema_step: int) -> Any:
+        model = self.model
+        optimizer = self.optimizer
+        self.ours.restart(
+            self.nnx.merge(self.nnx.graphdef(model), averaged), optimizer, step=ema_step
+        )
+        self.nnx.update(model, variables)
+        optimizer.step[...] = placed_like(np.uint32(step), optimizer.step[...])
+        return model, optimizer

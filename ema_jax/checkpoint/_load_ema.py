@@ -1,28 +1,24 @@
 """Reading the average that a checkpoint stores, whether `ema` or other code kept it."""
 
-from ema_jax._base import PyTree, by_path, some_names, warn
-from ema_jax._storage import (
-    ORBAX,
-    STEP_FILE,
-    WEIGHTS,
-    Folder,
-    OwnAverage,
-    PathLike,
-    Source,
-    Stored,
-    absolute,
-    all_averages,
-    exists,
-    latest_checkpoint,
-    location,
-    open_checkpoint,
-    read_tree,
-    state_tree,
-    the_average,
-    without_wrappers,
-)
-from ema_jax.checkpoint._inputs import as_far_as
-from ema_jax.checkpoint._leftovers import warn_of_models_beside
+import dataclasses
+from collections.abc import Iterator
+
+from _ema_jax import conventions
+from _ema_jax.checkpoints import Checkpoint, Model, open_checkpoint
+from _ema_jax.checks import check
+from _ema_jax.formats import ORBAX
+from _ema_jax.io.listing import exists
+from _ema_jax.io.locations import Location, PathLike, absolute, location
+from _ema_jax.layout.branches import Branch
+from _ema_jax.layout.choosing import with_statistics
+from _ema_jax.layout.labels import Copy
+from _ema_jax.paths import WRAPPER_KEY, PyTree, name_of, some_names
+from _ema_jax.recipe import Request, plan
+from _ema_jax.runs import run_at
+from _ema_jax.stored_averages import doubts_of, live_arrays, masked_paths, own_average
+from _ema_jax.text import warn
+from ema_jax.checkpoint._like import leaves_from_like, restrict_to
+from ema_jax.checkpoint._trees import read_tree
 
 
 def load_ema(
@@ -38,9 +34,8 @@ def load_ema(
     It is the state of `ema` or, failing that, a branch with the weights' leaves and shapes whose
     path has the word ema, average or averaging.
 
-    Masked leaves come from the checkpoint's own weights: an entry or an item named `params` or
-    `model`, beside the optimizer. If it has none, they are `None`, or come from `like` with a
-    warning.
+    Masked leaves come from the checkpoint's own weights. If it has none, they are `None`, or come
+    from `like` with a warning.
 
     Args:
         orbax_path: A checkpoint in any format, or a run's folder for its latest step.
@@ -53,64 +48,112 @@ def load_ema(
             optimizer's `ema_model`. The statistics are those of the run's `ema_name`, which a
             checkpoint does not record, so among several averages this warns.
     """
-    stored = open_latest(orbax_path)
-    tree = state_with_weights(stored)
-    is_a_branch = name is not None and tree is not None and _names_foreign_average(stored, name)
-    if tree is None or is_a_branch:
-        return _load_foreign(stored, like, name, collections)
+    checkpoint = _open_latest(location(orbax_path))
+    averages = checkpoint.layout.averages
+    own = [average for average in averages if average.states]
+    is_a_branch = any(average.name == name for average in averages if not average.states)
+    if not own or is_a_branch:
+        return _load_branch(checkpoint, like, name, collections)
 
-    average = OwnAverage(stored, tree, name, check_order)
-    leaves = average.variables() if collections else average.weights()
+    average = own_average(own, name, check_order)
+    if average.weights is None:
+        checkpoint, average = _with_its_step(checkpoint, average)
     if check_order:
-        average.warn_of_doubts(collections)
-    plain = {path: leaves[wrapped] for path, wrapped in without_wrappers(leaves).items()}
-    source = Source(stored.path, plain, average.masked, check_unchanged=stored.check_unchanged)
-    result = read_tree(source, like)
-
-    arrays = [path for path, leaf in by_path(like).items() if hasattr(leaf, "shape")]
-    from_like = [path for path in arrays if path not in leaves and path not in plain]
-    if from_like:
+        for doubt in (
+            *doubts_of(average, checkpoint),
+            *_statistics_doubt(average, own, collections),
+        ):
+            warn(doubt)
+    model = _own_model(checkpoint, average, collections)
+    result = read_tree(model, like)
+    if from_like := leaves_from_like(model, like):
         warn(
-            f"{stored.path} holds no weights for the masked {some_names(from_like)}, so `like` "
+            f"{checkpoint.path} holds no weights for the masked {some_names(from_like)}, so `like` "
             "gave them. If they were trained, `like` must be the trained weights."
         )
     return result
 
 
-def open_latest(given: PathLike) -> Stored:
-    """A checkpoint, or the last of a run."""
-    path = location(given)
+def _open_latest(path: Location) -> Checkpoint:
     if not exists(path):
         raise FileNotFoundError(f"There is no folder or file {path}.")
-    return open_checkpoint(latest_checkpoint(path))
+    if run := run_at(path):
+        run.warn(start=max(run.finished))
+        path = run.finished[max(run.finished)]
+    return open_checkpoint(path)
 
 
-def state_with_weights(stored: Stored) -> PyTree:
-    """`state_tree`. If one item of an Orbax step was named, the weights may be in another."""
-    tree = state_tree(stored)
-    step = Folder(absolute(stored.path).parent)
-    if tree is None or stored.format is not ORBAX or not exists(step.path / STEP_FILE):
-        return tree
-    for name, item in step.subfolders().items():
-        is_other = item.path != absolute(stored.path)
-        if name in (*WEIGHTS, "batch_stats") and is_other and ORBAX.recognises(item):
-            tree[name] = ORBAX.open(item).tree()
-    return tree
+def _with_its_step(item: Checkpoint, average: Copy) -> tuple[Checkpoint, Copy]:
+    """If one item of an Orbax step was named, the weights may be in another."""
+    path = absolute(item.path)
+    if item.stored.format is ORBAX and exists(path.parent / conventions.ORBAX_STEP_FILE):
+        step = open_checkpoint(path.parent)
+        for each in step.layout.averages:
+            if each.branch.path == (path.name, *average.branch.path):
+                return step, each
+    return item, average
 
 
-def _names_foreign_average(stored: Stored, name: str) -> bool:
-    has_such_a_key = any(name.split("/")[0] == path[0] for path in stored.leaves if path)
-    return has_such_a_key and any(each.average.name == name for each in all_averages(stored))
-
-
-def _load_foreign(stored: Stored, like: PyTree, name: str | None, collections: bool) -> PyTree:
-    model = the_average(stored, name).model(stored)
-    if name is None:
-        warn_of_models_beside(model)
-    is_variables = len(model.branches) > 1 or (
-        stored.metadata.get("ema_step") and any(path[0] == "params" for path in model.leaves)
+def _own_model(checkpoint: Checkpoint, average: Copy, collections: bool) -> Model:
+    """The averaged leaves and the live ones for those that were masked, or all the variables."""
+    weights = average.weights
+    state = average.branch.parent
+    assert state is not None
+    counter = next(iter(state.children["ema_step"].arrays.values()))
+    is_nnx = counter.stored_path[-1] == WRAPPER_KEY  # NNX wraps even the step.
+    arrays = live_arrays(average, checkpoint)
+    if weights is None:
+        statistics = _statistics_of(average) if collections else None
+        if collections and not (statistics or is_nnx):
+            raise ValueError(
+                f"{checkpoint.path} holds no ema_jax.TrainState or model. Drop `collections=True`."
+            )
+        arrays = (statistics.arrays if statistics else {}) | average.arrays
+    elif collections and weights.key == "params" and not is_nnx:
+        variables = {("params",): weights} | with_statistics(weights)
+        variables.pop((), None)
+        arrays = {(*key, *x): y for key, each in variables.items() for x, y in each.arrays.items()}
+    elif collections:
+        arrays = weights.arrays
+    model = checkpoint.view({path: array.stored_path for path, array in arrays.items()})
+    if weights is None:
+        return dataclasses.replace(model, masked=masked_paths(average))
+    own = {array.stored_path for array in average.arrays.values()}
+    return model.replaced(
+        {raw: x for raw, x in average.stand_ins.items() if collections or x in own}
     )
-    if is_variables and not collections:
-        key = "params" if len(model.branches) == 1 else next(iter(model.leaves))[0]
+
+
+def _statistics_of(average: Copy) -> Branch | None:
+    holders = (node for node in average.branch.ancestors() if node.has("ema_collections"))
+    return next((node.children["ema_collections"] for node in holders), None)
+
+
+def _statistics_doubt(average: Copy, own: list[Copy], collections: bool) -> Iterator[str]:
+    others = [
+        name_of(each.states[0].names)
+        for each in own
+        if each.branch is not average.branch
+        and not each.is_snapshot
+        and "ema_switch" not in each.branch.path
+    ]
+    if collections and others and _statistics_of(average):
+        yield (
+            f"The averaged statistics belong to the run's `ema_name`, which may be {others[0]!r}, "
+            f"not {name_of(average.states[0].names)!r}. If so, give this model its own with "
+            "recompute_batch_stats. If not, pass check_order=False."
+        )
+
+
+def _load_branch(
+    checkpoint: Checkpoint, like: PyTree, name: str | None, collections: bool
+) -> PyTree:
+    """An average that other code kept, or a file that is one."""
+    (model,) = check(plan([checkpoint], None, Request(item=name, ema=True))).models
+    is_export = "ema_step" in checkpoint.stored.metadata and any(
+        x[0] == "params" for x in model.leaves
+    )
+    if not collections and (is_export or len(model.branches) > 1):
+        key = "params" if is_export else model.branches[0].key
         model = model.renamed({path[1:]: path for path in model.leaves if path[0] == key})
-    return read_tree(as_far_as(like, model), like)
+    return read_tree(restrict_to(like, model), like)

@@ -1,29 +1,28 @@
 """The greedy soup of Wortsman et al. 2022 (arXiv 2203.05482)."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
-from ema_jax._base import Path, PyTree, choice, is_averaged, one_number
-from ema_jax._storage import (
-    InMemory,
-    Mix,
-    Model,
-    PathLike,
-    Source,
-    index_of,
-    read_tree,
-    read_trees,
-    wanted_regions,
-)
-from ema_jax.checkpoint._inputs import check_alike, listed, open_models
-from ema_jax.checkpoint._leftovers import warn_of_models_beside, warn_of_training_point
-from ema_jax.checkpoint._mean import cast, mean, working_dtype
-from ema_jax.checkpoint._products import refuse_quantised
-from ema_jax.checkpoint._side_files import compare_side_files
+from _ema_jax.checkpoints import Model, open_checkpoints
+from _ema_jax.checks import check
+from _ema_jax.checks.products import check_products
+from _ema_jax.dtypes import DType, decoded
+from _ema_jax.io.locations import PathLike
+from _ema_jax.mix.leaves import InMemory, Source
+from _ema_jax.mix.mix import Mix
+from _ema_jax.mix.slices import index_of
+from _ema_jax.paths import Path, PyTree
+from _ema_jax.recipe import plan
+from _ema_jax.text import choice
+from ema_jax._base import one_number
+from ema_jax.checkpoint._average import listed, request_for_tree
+from ema_jax.checkpoint._like import widened_for
+from ema_jax.checkpoint._trees import read_tree, read_trees, wanted_regions
 
 
 class Soup(NamedTuple):
@@ -62,14 +61,11 @@ def soup(
     """
     sign = 1 if choice("mode", mode, "min", "max") == "min" else -1
     paths = listed(paths)
-    models = open_models(paths, item, like)
-    check_alike(models, may_cast=like is not None)
-    refuse_quantised(models)
-    compare_side_files(models, is_item=item is not None)
-    warn_of_training_point(models[-1].stored)
-    if item is None:
-        warn_of_models_beside(models[-1])
-    dtype = working_dtype(models, like)
+    request = request_for_tree(like, item)
+    # Which of them are summed is not known yet, so this checks that any of them could be.
+    recipe = check(plan(open_checkpoints(paths), [0] * (len(paths) - 1) + [1], request))
+    models = recipe.models
+    dtypes = widened_for(like, recipe.mix).dtypes
 
     def cost(params: PyTree) -> float:
         return sign * one_number(evaluate(params))
@@ -83,12 +79,15 @@ def soup(
     members = [first]
     total = _RunningSum(models[first], like)
     for _, index in tqdm(others, "Mixing", disable=None):
-        tried = cost(total.mean_with(models[index], dtype))
+        tried = cost(total.mean_with(models[index], dtypes))
         if tried <= best:
             best = tried
             members.append(index)
             total.add(models[index])
-    params = next(read_trees(mean([models[index] for index in members], None, dtype), like))
+    chosen = [models[index] for index in members]
+    mix = Mix(chosen, [[1 / len(chosen)] * len(chosen)], dtypes)
+    check_products(dataclasses.replace(recipe, models=chosen, mix=mix))
+    params = next(read_trees(mix, like))
     return Soup(params, [paths[index] for index in members], sign * best)
 
 
@@ -101,7 +100,7 @@ class _RunningSum:
         self._totals = {
             path: np.zeros(leaf.shape, complex if leaf.dtype.kind == "c" else float)
             for path, leaf in first.leaves.items()
-            if is_averaged(leaf.dtype)
+            if leaf.dtype.is_floating
         }
         leaves = {path: InMemory(total) for path, total in self._totals.items()}
         self._source = Source(first.path, leaves)
@@ -110,7 +109,7 @@ class _RunningSum:
     def add(self, model: Model) -> None:
         def add_piece(path: Path, part: Any, rows: list[np.ndarray]) -> None:
             total = self._totals[path][index_of(part)]
-            total += rows[0].astype(total.dtype)
+            total += decoded(rows[0]).astype(total.dtype)
 
         mix = Mix([model])
         regions = wanted_regions(mix, self._like)
@@ -118,7 +117,7 @@ class _RunningSum:
         mix.check_unchanged()
         self._count += 1
 
-    def mean_with(self, model: Model, dtype: np.dtype | None) -> PyTree:
+    def mean_with(self, model: Model, dtypes: Mapping[Path, DType]) -> PyTree:
         share = 1 / (self._count + 1)
-        mix = Mix([self._source, model], [[share, share]], cast(model, dtype))
+        mix = Mix([self._source, model], [[share, share]], dtypes)
         return next(read_trees(mix, self._like))

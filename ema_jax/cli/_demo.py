@@ -1,22 +1,17 @@
-"""Train a small CNN on MNIST-1D, and compare the raw weights with their average."""
+"""`ema-jax demo`."""
 
 import argparse
 from typing import Any
 
-from ema_jax._base import printable, require
+from _ema_jax.cli.report import Report
+from _ema_jax.io.commits import replacing
+from _ema_jax.io.locations import Location, is_remote, location
+from _ema_jax.text import printable, require
 from ema_jax._optax import ema
-from ema_jax._storage import Location, is_remote, location, replacing
 from ema_jax.cli._example import sgd, train
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--seed", type=int, default=0, help="default: 0")
-    parser.add_argument("--steps", type=int, default=4000, help="default: 4000")
-    parser.add_argument("--decay", type=float, default=0.999, help="default: 0.999")
-    parser.add_argument("-o", "--output", default="ema-jax-demo", help="the plot's folder")
-
-
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> Report:
     if arguments.steps < 1:
         raise ValueError(f"--steps must be at least 1, but is {arguments.steps}.")
     if not 0 <= arguments.seed < 2**32:
@@ -32,13 +27,15 @@ def run(arguments: argparse.Namespace) -> None:
 
     history = train(mnist1d.make_dataset(), sgd(), average, arguments.steps, arguments.seed)
     raw, averaged = history[arguments.steps]
-    print(f"Test accuracy after {arguments.steps:,} steps")
-    print(f"  raw weights       {raw:.1f}%")
-    print(f"  averaged weights  {averaged:.1f}%")
-
     path = folder / "accuracy.png"
     _plot(figure, history, path)
-    print(printable(f"Wrote {path}"))
+    lines = [
+        f"Test accuracy after {arguments.steps:,} steps",
+        f"  raw weights       {raw:.1f}%",
+        f"  averaged weights  {averaged:.1f}%",
+        printable(f"Wrote {path}"),
+    ]
+    return Report({}, lines)
 
 
 def _plot(figure: Any, history: dict[int, list[float]], path: Location) -> None:

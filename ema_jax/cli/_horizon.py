@@ -1,28 +1,24 @@
-"""Say how far back an average will look, before training."""
+"""`ema-jax horizon`, and reading a schedule from the flags."""
 
 import argparse
+import json
 import math
 
+import jax
 import numpy as np
 
+from _ema_jax.cli.report import Report
+from _ema_jax.io.commits import replacing
+from _ema_jax.io.locations import Location, location
+from _ema_jax.text import require
 from ema_jax import schedules
-from ema_jax._base import require
-from ema_jax._storage import Location, location, replacing
-from ema_jax.cli._schedule_flags import add_schedule_flags, chosen_schedule
 from ema_jax.schedules import resolve, run_length
 
 _BARS = 500  # The most that the plot draws. In a longer run, each stands for several steps.
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--steps", type=int, required=True, help="the run's length")
-    add_schedule_flags(parser)
-    parser.add_argument("--start-step", type=int, default=0, help="as for ema()")
-    parser.add_argument("--every", type=int, default=1, help="as for ema()")
-    parser.add_argument("--plot", help="an image of how much each step counts")
-
-
-def run(arguments: argparse.Namespace) -> None:
+def run(arguments: argparse.Namespace) -> Report:
+    jax.config.update("jax_platforms", "cpu")  # The accelerator may be a training job's.
     steps = run_length("--steps", arguments.steps)
     if steps == 0:
         raise ValueError("--steps must be at least 1, but is 0.")
@@ -32,15 +28,40 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.plot:
         _plot(schedule, steps, location(arguments.plot))
 
-    print(f"{schedule} after {steps:,} steps")
+    half_life = f"{horizon.half_life:,.0f} steps"
     if math.isinf(horizon.half_life):
-        print("half-life        longer than the run")
-    else:
-        print(f"half-life        {horizon.half_life:,.0f} steps")
-    print(f"mean lag         {horizon.mean_lag:,.1f} steps")
-    print(f"initial weights  {horizon.initial_share:.1%}")
+        half_life = "longer than the run"
+    lines = [
+        f"{schedule} after {steps:,} steps",
+        f"half-life        {half_life}",
+        f"mean lag         {horizon.mean_lag:,.1f} steps",
+        f"initial weights  {horizon.initial_share:.1%}",
+    ]
     if horizon.initial_share > 0.01:
-        print("The initial weights are still in this average. Lower the decay, or warm it up.")
+        lines.append(
+            "The initial weights are still in this average. Lower the decay, or warm it up."
+        )
+    numbers = {name: float(value) for name, value in horizon._asdict().items()}
+    return Report({"schedule": schedules.to_config(schedule), "steps": steps, **numbers}, lines)
+
+
+def chosen_schedule(arguments: argparse.Namespace, steps: int) -> schedules.Schedule:
+    """The schedule that the flags stand for, in a run of `steps` steps."""
+    if arguments.decay is not None:
+        return resolve(arguments.decay, not arguments.flat)
+    if arguments.flat:
+        raise ValueError("--flat goes with --decay alone. Drop it.")
+    if arguments.sigma_rel is not None:
+        return schedules.power(arguments.sigma_rel)
+    if arguments.swa is not None:
+        if not 0 < arguments.swa <= 1:
+            raise ValueError(f"--swa is a share of the run, such as 0.25, but is {arguments.swa}.")
+        return schedules.start_at(steps - round(arguments.swa * steps), schedules.uniform())
+    try:
+        return schedules.from_config(json.loads(arguments.schedule))
+    except json.JSONDecodeError as error:
+        example = '{"name": "half_life", "examples": 1000}'
+        raise ValueError(f"--schedule is not JSON ({error}). An example: '{example}'") from None
 
 
 def _plot(schedule: schedules.Schedule, steps: int, path: Location) -> None:

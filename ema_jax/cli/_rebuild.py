@@ -1,72 +1,82 @@
-"""Rebuild an average from a Tracker's snapshots, or from a run's ordinary checkpoints."""
+"""`ema-jax rebuild`, and `ema-jax inspect` for a Tracker's folder."""
 
 import argparse
+import dataclasses
 import json
+import math
 import re
-from collections.abc import Mapping
+import textwrap
 from typing import Any
 
-from ema_jax._base import printable
-from ema_jax._storage import Writing, write
-from ema_jax.checkpoint import prepare_rebuilt
-from ema_jax.cli._output_flags import add_output_flags, chosen_dtype, in_job
-from ema_jax.cli._schedule_flags import add_schedule_flags, chosen_schedule
-from ema_jax.schedules import constant, from_config, to_config
+import jax
+
+from _ema_jax.checks import check
+from _ema_jax.cli.arguments import processes_from, request_from
+from _ema_jax.cli.report import Report, decision_lines, recipe_report, snapshot_fields
+from _ema_jax.dtypes import dtype_of
+from _ema_jax.io.locations import Location
+from _ema_jax.mix.leaves import ArrayType
+from _ema_jax.mix.mix import Mix
+from _ema_jax.outputs import output_for
+from _ema_jax.paths import some_names
+from _ema_jax.recipe import Recipe
+from _ema_jax.text import printable
+from _ema_jax.write import write
+from ema_jax.cli._horizon import chosen_schedule
+from ema_jax.posthoc import VERSION, Flat, mix_of, open_run, plans, read_manifest, saved_steps
+from ema_jax.schedules import from_config, to_config
 
 _PATH_AND_DECAY = re.compile(r"([^{].*)=([-+.\deE]+)")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("directory", metavar="DIR", help="the snapshots' folder, or the run's")
-    add_schedule_flags(parser)
-    parser.add_argument("--step", type=int, help="a snapshot's step (default: the last)")
-    parser.add_argument("--item", metavar="PATH", help="the weights' path in each checkpoint")
-    parser.add_argument(
-        "--tracked",
-        action="append",
-        metavar="DECAY",
-        help="the checkpoints' own average: its decay, its schedule or {name: schedule} as JSON, "
-        "or PATH=DECAY for a flat one that other code kept; may be repeated",
-    )
-    add_output_flags(parser)
-
-
-def run(arguments: argparse.Namespace) -> None:
-    from ema_jax.posthoc import mix_of, open_run, plans  # Orbax is slow to import.
-
+def run(arguments: argparse.Namespace) -> Report | None:
+    jax.config.update("jax_platforms", "cpu")  # The accelerator may be a training job's.
+    request = request_from(arguments)
     tracked = _all_tracked(arguments.tracked or [])
-    summary: list[str] = []
 
-    def prepare() -> Writing:
-        run = open_run(arguments.directory, arguments.step, None, arguments.item, tracked)
+    def prepare() -> Recipe:
+        run = open_run(arguments.directory, arguments.step, None, tracked, request, arguments.match)
         target = chosen_schedule(arguments, run.step)
-        (plan,) = plans(run, [target])
-        mix = mix_of(run, [plan])
-        summary.append(
-            f"Wrote {arguments.output}: {target} at step {run.step:,}, with an error of "
-            f"{plan.error:.2g}"
-        )
-        if mix.last.masked:
-            summary.append(
-                f"The run's mask left out {len(mix.last.masked)} leaves or subtrees, which the "
-                "file lacks too."
-            )
-        schedule = json.dumps(to_config(target))
-        return prepare_rebuilt(
-            arguments.output,
-            mix,
-            run.checkpoints,
-            format=arguments.format,
-            item=arguments.item,
-            dtype=chosen_dtype(arguments),
-            metadata={"step": str(run.step), "schedule": schedule, "error": str(plan.error)},
-            tracked=tracked if isinstance(tracked, Mapping) else (),
-        )
+        (planned,) = plans(run, [target])
+        mix = mix_of(run, [planned])
+        facts = {"step": run.step, "schedule": to_config(target), "error": planned.error}
+        summary: dict[str, Any] = {"rebuild": facts | {"tracked": arguments.tracked}}
+        if not math.isfinite(planned.error):
+            summary["rebuild"]["error"] = None  # JSON has no infinity.
+        recipe = run.recipe
+        if recipe is None:
+            output = output_for(request.output or "", request.format, None, None)
+            recipe = Recipe(request, (), mix, output)
+            summary["inputs"] = _snapshots_in(mix)
+        metadata = {
+            "step": str(run.step),
+            "schedule": json.dumps(facts["schedule"]),
+            "error": str(planned.error),
+        }
+        return check(dataclasses.replace(recipe, mix=mix, metadata=metadata, summary=summary))
 
-    with in_job(arguments):
-        writing = write(prepare)
-    for line in (*writing.notes, *summary) if writing else ():  # The first process reports.
-        print(printable(line))
+    with processes_from(arguments) as processes:
+        recipe = prepare() if arguments.dry_run else write(prepare, processes)
+    if recipe is None:  # The first process reports.
+        return None
+    facts = recipe.summary["rebuild"]
+    error = float(recipe.metadata["error"])
+    what = f": {from_config(facts['schedule'])} at step {facts['step']:,}, with an error of {error:.2g}"
+    fields, lines = recipe_report(recipe, arguments, what)
+    if masked := recipe.mix.last.masked:
+        lines.append(f"The run's mask left out {len(masked)} leaves or subtrees.")
+    return Report(fields | facts, lines)
+
+
+def _snapshots_in(mix: Mix) -> list[dict[str, Any]]:
+    """Each step of a Tracker's that the mix reads, with the sum of its averages' weights."""
+    weights: dict[str, float] = {}
+    for source, weight in zip(mix.sources, mix.rows[0], strict=True):
+        weights[source.path.name] = weights.get(source.path.name, 0) + float(weight)
+    return [
+        {"name": name, "step": int(name.removeprefix("step_")), "weight": weight}
+        for name, weight in weights.items()
+    ]
 
 
 def _all_tracked(texts: list[str]) -> Any:
@@ -83,8 +93,26 @@ def _tracked(text: str) -> Any:
         return value if type(value) in (int, float) else from_config(value)
 
     if match := _PATH_AND_DECAY.fullmatch(text):
-        return {match[1]: constant(float(match[2]))}
+        return {match[1]: Flat(match[2])}
     try:
         return parsed(json.loads(text))
     except json.JSONDecodeError as error:
         raise ValueError(f"--tracked is neither a number, PATH=DECAY nor JSON ({error}).") from None
+
+
+def snapshots_report(path: Location, with_leaves: bool) -> Report:
+    manifest = read_manifest(path)
+    steps = saved_steps(path)
+    types = {x: ArrayType(shape, dtype_of(dtype)) for x, (shape, dtype) in manifest.leaves.items()}
+    fields = snapshot_fields(types, with_leaves)
+    fields["steps"] = [{"name": f"step_{step}", "step": step, "finished": True} for step in steps]
+    fields["schedules"] = list(map(to_config, manifest.schedules))
+    lines = [
+        printable(f"{path}: post-hoc snapshots, format version {VERSION}"),
+        f"schedules: {', '.join(map(str, manifest.schedules))}",
+        textwrap.fill(f"{len(steps)} steps: {', '.join(map(str, steps))}", 100),
+        *decision_lines(fields),
+    ]
+    if manifest.left_out:
+        lines.append(printable(f"The run's mask left out {some_names(manifest.left_out)}."))
+    return Report(fields, lines)

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import unflatten_dict
 
-from ema_jax._base import PyTree, apply_mask, by_path, fresh_copy, name_of, scalar_beside
+from _ema_jax.paths import PyTree, name_of
+from ema_jax._base import apply_mask, by_path, fresh_copy, scalar_beside
 from ema_jax._core import ema_init, step_tree
 from ema_jax.keras._weights import Values, Variables
 from ema_jax.schedules import Schedule

@@ -1,6 +1,6 @@
 """Importing Keras, with an error that says how to get it and its JAX backend."""
 
-from ema_jax._base import require
+from _ema_jax.text import require
 
 _NEEDS_JAX = "ema_jax.keras needs Keras's JAX backend. Set KERAS_BACKEND=jax before Python starts."
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ema_jax._base import PyTree, to_numpy
-from ema_jax._storage import PathLike
+from _ema_jax.io.locations import PathLike
+from _ema_jax.paths import PyTree
+from ema_jax._base import to_numpy
 from ema_jax.keras._average import Average
 from ema_jax.keras._backend import check_backend, keras
 from ema_jax.keras._files import Files, paths_that_differ

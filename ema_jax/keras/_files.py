@@ -13,17 +13,12 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from ema_jax._base import integer, to_numpy, wait_for_processes, warn
-from ema_jax._storage import (
-    PathLike,
-    bucket,
-    exists,
-    file_prefix,
-    is_remote,
-    location,
-    read_json,
-    replacing,
-)
+from _ema_jax.io import bucket
+from _ema_jax.io.commits import replacing
+from _ema_jax.io.listing import exists, read_json
+from _ema_jax.io.locations import PathLike, file_prefix, is_remote, location
+from _ema_jax.text import warn
+from ema_jax._base import integer, to_numpy, wait_for_processes
 from ema_jax.keras._weights import Values, assign, swaps_in, values_of, variables_of
 
 _logger = logging.getLogger("ema_jax")
@@ -229,5 +224,5 @@ def _local_file(file: str) -> Iterator[str]:
         return
     with tempfile.TemporaryDirectory() as folder:
         download = os.path.join(folder, source.name)
-        bucket().get_file(str(source), download)
+        bucket.download(source, download)
         yield download

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from ema_jax._base import warn
+from _ema_jax.text import warn
 from ema_jax.keras._backend import keras
 
 

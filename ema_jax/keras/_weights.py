@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 
 import jax
 
-from ema_jax._base import fresh_copy, to_numpy, warn
+from _ema_jax.text import warn
+from ema_jax._base import fresh_copy, to_numpy
 
 Variables: TypeAlias = dict[str, Any]  # Keras variables, by path.
 Values: TypeAlias = dict[str, jax.Array]  # The arrays that variables hold, by path.

@@ -17,29 +17,17 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ema_jax._base import Path
-from ema_jax._storage import (
-    COMMIT_FILE,
-    ORBAX,
-    STEP_FILE,
-    Folder,
-    Location,
-    PathLike,
-    Source,
-    absolute,
-    bucket,
-    exists,
-    file_at,
-    is_remote,
-    location,
-    names_in,
-    read_json,
-    remove,
-    replacing,
-)
+from _ema_jax import conventions
+from _ema_jax.formats import ORBAX
+from _ema_jax.io import bucket
+from _ema_jax.io.commits import in_writing_order, remove, write_text
+from _ema_jax.io.listing import Folder, exists, file_at, read_json
+from _ema_jax.io.locations import Location, PathLike, absolute, is_remote, location
+from _ema_jax.mix.leaves import Source
+from _ema_jax.paths import Path
 from ema_jax.schedules import Schedule, from_config, to_config
 
-MANIFEST = "posthoc.json"
+MANIFEST = conventions.TRACKER_MANIFEST
 UNDECIDED = "undecided"
 VERSION = 1
 
@@ -81,8 +69,7 @@ def write_manifest(folder: Location, manifest: Manifest) -> None:
         ],
         "left_out": manifest.left_out,
     }
-    with replacing(folder / MANIFEST) as (draft,):
-        draft.write_text(json.dumps(content) + "\n")
+    write_text(folder / MANIFEST, json.dumps(content) + "\n")
 
 
 def read_manifest(folder: Location) -> Manifest:
@@ -115,18 +102,20 @@ def snapshot_path(folder: Location, step: int) -> Location:
 
 def saved_steps(folder: Location) -> list[int]:
     """The steps of whole snapshots."""
-    matches = (re.fullmatch(r"step_(0|[1-9][0-9]*)", name) for name in names_in(folder))
+    matches = (re.fullmatch(r"step_(0|[1-9][0-9]*)", name) for name in Folder(folder).visible)
     return sorted(int(match[1]) for match in matches if match and is_whole(folder / match[0]))
 
 
 def is_whole(snapshot: Location) -> bool:
     """Orbax names a local folder only when it is complete, and on a bucket adds a file."""
-    return exists(snapshot / COMMIT_FILE if is_remote(snapshot) else snapshot)
+    return exists(snapshot / conventions.ORBAX_COMMIT_FILE if is_remote(snapshot) else snapshot)
 
 
 def read_mark(snapshot: Location) -> int | None:
     """The trail's checksum at a snapshot."""
-    return (read_json(snapshot / STEP_FILE).get("custom_metadata") or {}).get("mark")
+    return (read_json(snapshot / conventions.ORBAX_STEP_FILE).get("custom_metadata") or {}).get(
+        "mark"
+    )
 
 
 def read_snapshot(folder: Location, manifest: Manifest, step: int) -> list[Source]:
@@ -139,7 +128,7 @@ def read_snapshot(folder: Location, manifest: Manifest, step: int) -> list[Sourc
     for schedule in range(len(manifest.schedules)):
         numbered = stored.tree().get(str(schedule), {})
         leaves = [numbered[key] for key in sorted(numbered, key=int)]
-        if [(leaf.shape, leaf.dtype) for leaf in leaves] != list(manifest.leaves.values()):
+        if [(leaf.shape, leaf.dtype.numpy) for leaf in leaves] != list(manifest.leaves.values()):
             raise ValueError(
                 f"{stored.path} does not hold the leaves that {MANIFEST} lists. Move it out of "
                 "the folder."
@@ -169,7 +158,8 @@ def decide(folder: Location, began_anew: bool) -> None:
     """Makes the undecided snapshot step 0, or drops it: no run went on from those weights."""
     if began_anew:
         _move(folder / UNDECIDED, snapshot_path(folder, 0))
-    remove(folder / UNDECIDED)
+    if exists(folder / UNDECIDED):
+        remove(folder / UNDECIDED)
 
 
 def _move(snapshot: Location, target: Location) -> None:
@@ -177,8 +167,7 @@ def _move(snapshot: Location, target: Location) -> None:
         snapshot.rename(target)
         return
     # A bucket moves file by file. At every moment, each side is whole or has no commit file.
-    files = sorted(Folder(snapshot).all_files(), key=lambda name: name == COMMIT_FILE)
-    for name in files:
-        bucket().cp_file(str(snapshot / name), str(target / name))
-    bucket().rm_file(str(snapshot / COMMIT_FILE))
+    for names in in_writing_order(Folder(snapshot).all_files()):
+        for name in names:
+            bucket.copy_object(snapshot / name, target / name)
     remove(snapshot)

@@ -4,25 +4,24 @@ import itertools
 import math
 import re
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ema_jax._base import PyTree, name_of, warn
-from ema_jax._optax import averages_in, has_ema
-from ema_jax._storage import (
-    Counterpart,
-    Model,
-    OwnAverage,
-    Source,
-    Stored,
+from _ema_jax.chains import with_name
+from _ema_jax.checkpoints import Checkpoint, Model
+from _ema_jax.layout.labels import Copy
+from _ema_jax.mix.leaves import Source
+from _ema_jax.paths import name_of
+from _ema_jax.stored_averages import (
     all_averages,
-    counterparts,
-    model_in,
-    state_tree,
-    stored_averages,
-    without_wrappers,
+    averages_of,
+    counter_of,
+    counterparts_of,
+    live_arrays,
+    own_average,
 )
+from _ema_jax.text import warn
 from ema_jax.posthoc._fit import Snapshot
 from ema_jax.schedules import Decay, Schedule, constant, float64_rates, resolve, start_at
 
@@ -36,33 +35,59 @@ _Times: TypeAlias = dict[int, int]
 _Found: TypeAlias = list[tuple[Schedule, int, Source]]
 
 
-def raw_weights(stored: Stored, item: str | None, tracked: Tracked) -> Model:
+def raw_weights(checkpoint: Checkpoint, item: str | None, tracked: Tracked) -> Model:
     """The branch `item`, or else the weights that the optimizer trained."""
     if item is None and tracked is not None:  # A file that is taken whole may hold the average too.
-        for raw, average in all_averages(stored):
+        for average, raw, _ in all_averages(checkpoint):
             if raw is not None and (not isinstance(tracked, Mapping) or average.name in tracked):
                 return raw
-    return model_in(stored, item, raw=True)
+    return checkpoint.model(item, raw=True)
 
 
-def snapshots_in(raw: _Raw, tracked: Tracked) -> tuple[list[tuple[Snapshot, Source]], bool]:
-    """The snapshots in order, and whether some stored average lacks some of the weights."""
+def replaced_copies(raw: Model, tracked: Tracked) -> list[Copy]:
+    """The stored averages of the raw weights, and what a loader takes for the weights."""
+    served = raw.checkpoint.layout.model or {}
+    unnamed = [
+        each
+        for each in counterparts_of(raw)
+        if each.name in _by_name(tracked)
+        or any(each.branch.lies_in(x) and not raw.branches[0].lies_in(x) for x in served.values())
+    ]
+    return list({each.name: each for each in [*unnamed, *averages_of(raw)]}.values())
+
+
+class Flat(float):
+    """A decay with no warm-up, for an average whose beginning the user has not described."""
+
+
+class Snapshots(NamedTuple):
+    found: list[tuple[Snapshot, Source]]  # In order.
+    has_gaps: bool  # Whether some stored average lacks some of the weights.
+    foreign: dict[
+        Schedule, float | None
+    ]  # Of other code's averages, with the decay if it was bare.
+
+
+def snapshots_in(raw: _Raw, tracked: Tracked) -> Snapshots:
     times = _times(raw, warns=tracked is None)
     found: _Found = []
     has_gaps = False
+    foreign = {}
     for name, decay in _by_name(tracked).items():
         decay = getattr(decay, "schedule", decay)
         branch = _foreign_branch(raw[max(raw)], name)
         if branch is None:
-            snapshots, times, lacks_some = _own_snapshots(raw, times, name, resolve(decay))
+            schedule = resolve(decay, not isinstance(decay, Flat))
+            snapshots, times, lacks_some = _own_snapshots(raw, times, name, schedule)
+            has_gaps |= lacks_some
         else:
-            snapshots = _foreign_snapshots(raw, times, branch, resolve(decay, False))
-            lacks_some = False
+            schedule = resolve(decay, False)
+            snapshots = _foreign_snapshots(raw, times, branch, schedule)
+            foreign[schedule] = None if callable(decay) else float(decay)
         found += snapshots
-        has_gaps |= lacks_some
     found += [(RAW, key, model) for key, model in raw.items()]
     found.sort(key=lambda each: each[1])
-    return [((schedule, times[key]), source) for schedule, key, source in found], has_gaps
+    return Snapshots([((schedule, times[key]), x) for schedule, key, x in found], has_gaps, foreign)
 
 
 def _by_name(tracked: Tracked) -> Mapping[Any, Any]:
@@ -73,7 +98,7 @@ def _by_name(tracked: Tracked) -> Mapping[Any, Any]:
 
 def _times(raw: _Raw, warns: bool) -> _Times:
     """The step of each checkpoint: the one that it stores, or else the one in its name."""
-    stored: dict[int, Any] = {key: _own_step(model) for key, model in raw.items()}
+    stored: dict[int, Any] = {key: model.checkpoint.step() for key, model in raw.items()}
     if None not in stored.values() and _rises(stored):
         return stored
     path = raw[max(raw)].path
@@ -85,54 +110,50 @@ def _times(raw: _Raw, warns: bool) -> _Times:
     return {key: key for key in raw}
 
 
-def _own_step(model: Model) -> int | None:
-    if model.metadata.get("step", "").isdecimal():
-        return int(model.metadata["step"])
-    leaves = model.stored.leaves
-    counters = [
-        leaves[stored]
-        for path, stored in without_wrappers([x for x in leaves if "step" in x]).items()
-        if path[-1] == "step" and len(path) < 3
-    ]
-    steps = {x.read().item() for x in counters if x.shape == () and x.dtype.kind in "iu"}
-    return steps.pop() if len(steps) == 1 and min(steps) >= 0 else None
-
-
 def _rises(steps: dict[int, int]) -> bool:
     return all(early < late for early, late in itertools.pairwise(steps.values()))
 
 
 def _foreign_branch(last: Model, name: str | None) -> str | None:
     """The path of the average that `name` stands for, unless it is an average of `ema`'s."""
-    tree = state_tree(last.stored, last)
-    if has_ema(tree, name=name, check_order=False):
+    own = _own_averages(last)
+    if any(with_name(list(each.states), name) for each in own):
         return None
-    found = stored_averages(last) if name is None else counterparts(last)
-    paths = [each.name for each in found]
+    paths = [each.name for each in averages_of(last)]
     if name is None and len(paths) > 1:
         raise ValueError(
             f"{last.path} holds the averages {paths}. Pass tracked={{path: schedule}}."
         )
     if name is not None:  # `params` stands for `params/params`, where that is all that it holds.
-        paths = [path for path in paths if f"{path}/".startswith(f"{name.strip('/')}/")]
+        paths = [path for path in _copies(last) if f"{path}/".startswith(f"{name.strip('/')}/")]
     if len(paths) == 1:
         return paths[0]
-    if name is not None and tree is not None:
+    if name is not None and own:
         return None  # The lookup's own error lists the names.
     raise ValueError(
         f"{last.path} holds no average{f' {name!r}' if name else ''}. Drop `tracked`, or name a "
-        f"branch with the shape of the weights: {[each.name for each in counterparts(last)]}."
+        f"branch with the shape of the weights: {list(_copies(last))}."
     )
+
+
+def _copies(model: Model) -> dict[str, Copy]:
+    return {each.name: each for each in (*counterparts_of(model), *averages_of(model))}
+
+
+def _own_averages(model: Model) -> list[Copy]:
+    """Those of `ema`'s that are not another model's."""
+    return [
+        each
+        for each in model.checkpoint.layout.averages
+        if each.states
+        and (each.weights is None or not model.paths.keys().isdisjoint(each.stand_ins))
+    ]
 
 
 def _foreign_snapshots(raw: _Raw, times: _Times, branch: str, schedule: Schedule) -> _Found:
     """Such an average stores no count, so it is taken to have begun at step 0."""
-    averages = {
-        key: _source(model, each)
-        for key, model in raw.items()
-        for each in counterparts(model)
-        if each.name == branch
-    }
+    copies = {key: _copies(model).get(branch) for key, model in raw.items()}
+    averages = {key: _source(raw[key], each) for key, each in copies.items() if each}
     return _old_enough(averages, raw, times, schedule, start=0)
 
 
@@ -140,7 +161,7 @@ def _own_snapshots(
     raw: _Raw, times: _Times, name: str | None, schedule: Schedule
 ) -> tuple[_Found, _Times, bool]:
     """Those of one average of `ema`'s, the times by its count, and whether it has a mask."""
-    stored = _own_averages(raw, name)
+    stored = _named_averages(raw, name)
     ages = {key: _age(each, schedule, raw[key]) for key, each in stored.items()}
     start, *other_starts = {times[key] - age for key, age in ages.items()}
     if other_starts or start < 0:  # Only the average counts optimizer steps, as under MultiSteps.
@@ -151,16 +172,16 @@ def _own_snapshots(
             )
         times = ages
         start = 0
-    averages = {}
+    averages = {key: _source(raw[key], each) for key, each in stored.items()}
     for key, each in stored.items():
-        counterpart = each.counterpart_of(raw[key], statistics=False)
-        if counterpart is None:
+        if len(averages[key].leaves) < len(each.arrays):
             raise ValueError(
                 f"The average in {raw[key].path} has leaves that `item` lacks. Choose all the "
                 "weights."
             )
-        averages[key] = _source(raw[key], counterpart)
-    is_masked = any(len(each.weights()) > len(each.averaged) for each in stored.values())
+    is_masked = any(
+        len(live_arrays(x, raw[key].checkpoint)) > len(x.arrays) for key, x in stored.items()
+    )
     return _old_enough(averages, raw, times, start_at(start, schedule), start), times, is_masked
 
 
@@ -177,26 +198,26 @@ def _old_enough(
     ]
 
 
-def _own_averages(raw: _Raw, name: str | None) -> dict[int, OwnAverage]:
+def _named_averages(raw: _Raw, name: str | None) -> dict[int, Copy]:
     """The average in each checkpoint that has it, as the last one must."""
-    trees: dict[int, PyTree] = {key: state_tree(each.stored, each) for key, each in raw.items()}
-    last = max(trees)
-    names = {name_of(part.names) for part in averages_in(trees[last]) if not part.trail}
+    last = raw[max(raw)]
+    names = {name_of(x.states[0].names) for x in _own_averages(last) if not x.is_snapshot}
     if name is None and len(names) > 1:
         raise ValueError(
-            f"{raw[last].path} holds the averages {sorted(names)}. Pass tracked={{name: schedule}}."
+            f"{last.path} holds the averages {sorted(names)}. Pass tracked={{name: schedule}}."
         )
-    return {
-        key: OwnAverage(raw[key].stored, tree, name, check_order=True)
-        for key, tree in trees.items()
-        if key == last or has_ema(tree, name=name, check_order=False)
-    }
+    found = {}
+    for key, model in raw.items():
+        own = _own_averages(model)
+        if model is last or any(with_name(list(each.states), name) for each in own):
+            found[key] = own_average(own, name, check_order=True)
+    return found
 
 
-def _age(stored: OwnAverage, schedule: Schedule, source: Source) -> int:
+def _age(average: Copy, schedule: Schedule, source: Model) -> int:
     """The average's step. Its last rate is stored too, and shows a wrong schedule."""
-    age = int(stored.state.ema_step.read())
-    rate = float(stored.state.ema_rate.read())
+    age = counter_of(average, "ema_step", source.checkpoint)
+    rate = counter_of(average, "ema_rate", source.checkpoint)
     expected = float64_rates(schedule, age - 1, age)[0] if age and rate else rate
     if not math.isclose(rate, expected, rel_tol=1e-3):
         raise ValueError(
@@ -211,7 +232,9 @@ def _remembered(schedule: Schedule, since: int, step: int) -> float:
     return float(np.prod(1 - float64_rates(schedule, since, step)))
 
 
-def _source(raw: Model, average: Counterpart) -> Source:
-    """The average by the paths of the raw weights."""
-    origins = average.origins.items()
-    return Source(raw.path, {path: raw.stored.leaves[origin] for path, origin in origins})
+def _source(raw: Model, average: Copy) -> Source:
+    """The average by the paths of the raw weights. Statistics are rebuilt from the raw ones."""
+    own = {array.stored_path for array in average.arrays.values()}
+    stored = raw.checkpoint.stored.leaves
+    pairs = [(x, copy) for x, copy in average.stand_ins.items() if x in raw.paths and copy in own]
+    return Source(raw.path, {raw.paths[x]: stored[copy] for x, copy in pairs})

@@ -8,11 +8,10 @@ The test is to fit again from every second step, and to see how far the result m
 import math
 from collections.abc import Callable
 
-import jax.numpy as jnp
 import numpy as np
 
-from ema_jax._base import Path
-from ema_jax._storage import Leaf, Source, fitted, whole
+from _ema_jax.mix.leaves import Leaf, Source
+from _ema_jax.paths import Path
 from ema_jax.posthoc._fit import Fit
 from ema_jax.posthoc._runs import Run
 
@@ -32,6 +31,15 @@ class Probe:
         values = np.array([np.concatenate([np.zeros(0), *row]) for row in rows])
         values = values[:, np.isfinite(values).all(0)]
         self._offsets = values - values[-1]  # From the last raw weights.
+
+    def distance(self, fit: Fit, other: Fit) -> float:
+        """How far one fit's result is from another's, in the units of a fit's error."""
+        result = other.coefficients @ self._offsets
+        if not result.any():
+            return 0.0
+        return float(
+            np.linalg.norm(fit.coefficients @ self._offsets - result) / np.linalg.norm(result)
+        )
 
     def error(self, fit: Fit, indexes: list[int], solve: Callable[[list[int]], Fit]) -> float:
         """The fit's own error, with the jitter that the sample shows."""
@@ -54,7 +62,7 @@ def _sampled_paths(sources: list[Source]) -> list[Path]:
     sizes = {
         path: math.prod(leaf.shape)
         for path, leaf in sources[-1].leaves.items()
-        if jnp.issubdtype(leaf.dtype, jnp.floating)
+        if leaf.dtype.kind == "f"
         and all(path in each.leaves for each in sources)
         and path[:1] != ("batch_stats",)
     }
@@ -65,5 +73,5 @@ def _sampled_paths(sources: list[Source]) -> list[Path]:
 
 def _sample(leaf: Leaf) -> np.ndarray:
     """The leaf's first values, scaled so that their norm stands for the whole leaf's."""
-    values = leaf.read(whole(fitted(leaf.shape, _VALUES_PER_LEAF))).astype(float).ravel()
+    values = leaf.sample(_VALUES_PER_LEAF)
     return values * math.sqrt(math.prod(leaf.shape) / max(values.size, 1))

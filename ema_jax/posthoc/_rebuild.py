@@ -1,21 +1,40 @@
 """Mixing a run's snapshots into the weights of another average."""
 
 import functools
+import json
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from ema_jax._base import PyTree, is_narrow, storage_dtype, warn
-from ema_jax._storage import Mix, PathLike, Source, read_trees
+from _ema_jax.dtypes import at_least_float32
+from _ema_jax.io.locations import PathLike
+from _ema_jax.mix.leaves import Source
+from _ema_jax.mix.mix import Mix
+from _ema_jax.paths import PyTree, prefixes, some_names
+from _ema_jax.recipe import Request, variances_in
+from _ema_jax.text import warn
+from ema_jax._base import is_averaged, is_narrow
+from ema_jax.checkpoint import leaves_from_like, read_trees
 from ema_jax.posthoc import _fit
 from ema_jax.posthoc._ordinary import RAW, Tracked
 from ema_jax.posthoc._probe import Probe
 from ema_jax.posthoc._runs import Run, open_run
-from ema_jax.schedules import Decay, Schedule, resolve
+from ema_jax.schedules import (
+    Decay,
+    Schedule,
+    debiased,
+    dynamic,
+    inverse_power,
+    resolve,
+    shifted,
+    to_config,
+)
 
 _NEGLIGIBLE = 1e-7
+_NOTABLE = 0.03  # An error below this is not worth a warning.
 
 
 class Rebuilt(NamedTuple):
@@ -53,11 +72,31 @@ def rebuild(
         item: For ordinary checkpoints, as for `checkpoint.average`.
         tracked: The schedule of the average that ordinary checkpoints hold, or `{name: schedule}`.
             Those averages then count as snapshots too. A name may be the path of an average that
-            other code kept, such as `"params_ema"`. For those, a number is a flat decay.
+            other code kept, such as `"params_ema"`. For those, a number is a flat decay, and the
+            error allows for the usual warm-ups.
     """
-    run = open_run(directory, step, like, item, tracked)
-    (plan,) = plans(run, [resolve(target)])
-    return Rebuilt(next(read_trees(mix_of(run, [plan]), like)), plan.error)
+    run = open_run(directory, step, like, tracked, Request(item=item))
+    (planned,) = plans(run, [resolve(target)])
+    warn_of_unstored_leaves(run, like)
+    return Rebuilt(next(read_trees(mix_of(run, [planned]), like)), planned.error)
+
+
+def warn_of_unstored_leaves(run: Run, like: PyTree) -> None:
+    """A Tracker saves what the optimizer sees. A model's other variables are only in `like`."""
+    if run.is_ordinary or like is None:
+        return
+    (last,) = run.sources([len(run.snapshots) - 1])
+    lacking = [
+        path
+        for path, leaf in leaves_from_like(last, like).items()
+        if is_averaged(leaf.dtype) and set(last.masked).isdisjoint(prefixes(path))
+    ]
+    if lacking:
+        warn(
+            f"The snapshots do not hold {some_names(lacking)}, so the result has those of `like`. "
+            "That is right only if `like` is the trained model, and not a new one. To be sure, "
+            "pass only its parameters as `like`, and put the result into the restored model."
+        )
 
 
 class Plan(NamedTuple):
@@ -70,7 +109,7 @@ class Plan(NamedTuple):
 
 def plans(run: Run, targets: Iterable[Schedule]) -> list[Plan]:
     """Each target's plan, with one warning for all that are out of reach."""
-    roundings = [float(jnp.finfo(dtype).eps) / 4 for dtype in run.dtypes if is_narrow(dtype)]
+    roundings = [float(jnp.finfo(x.numpy).eps) / 4 for x in run.dtypes if is_narrow(x.numpy)]
     noise = max([_fit.FLOAT32_NOISE, *roundings])
     everything = list(range(len(run.snapshots)))
     raw = [index for index in everything if run.snapshots[index][0] == RAW]
@@ -90,18 +129,61 @@ def plans(run: Run, targets: Iterable[Schedule]) -> list[Plan]:
         fit = fitted(everything, target)
         from_raw = fitted(raw, target) if run.is_ordinary and raw != everything else fit
         error = max(fit.error, from_raw.error) if run.has_gaps else fit.error
+        stated = error
+        if probe and run.foreign:
+            error = max(error, _error_of_unknown_start(run, target, fit, from_raw, probe, noise))
         result.append(Plan(fit.coefficients, from_raw.coefficients, error))
-        if error > _fit.REACH:
+        if error > max(2 * stated, _NOTABLE) or error > _fit.REACH >= stated:
+            problems.append(_unknown_start_warning(run, target, stated, error))
+        elif error > _fit.REACH:
             problems.append(_fit.out_of_reach(run.snapshots, (target, run.step), error))
     if problems:
         warn(" ".join(problems))
     return result
 
 
+def _error_of_unknown_start(
+    run: Run, target: Schedule, fit: _fit.Fit, from_raw: _fit.Fit, probe: Probe, noise: float
+) -> float:
+    """What the error may be, since nothing records how another library's average began.
+
+    A bare decay is fitted again with each usual warm-up. And any schedule is held against the raw
+    weights alone, which need none.
+    """
+    errors = [0.0]
+    disagreement = probe.distance(fit, from_raw)
+    if disagreement > 1.5 * math.hypot(fit.error, from_raw.error):
+        errors.append(disagreement + from_raw.error)
+    decays = {
+        schedule: decay
+        for schedule, decay in run.foreign.items()
+        if decay is not None and 0 < decay < 1
+    }
+    for warm_up in (dynamic, debiased, inverse_power) if decays else ():
+        snapshots = [(warm_up(decays[x]) if x in decays else x, step) for x, step in run.snapshots]
+        errors.append(
+            math.hypot(
+                fit.error, probe.distance(fit, _fit.solve(snapshots, (target, run.step), noise))
+            )
+        )
+    return max(errors)
+
+
+def _unknown_start_warning(run: Run, target: Schedule, stated: float, error: float) -> str:
+    decay = next(filter(None, run.foreign.values()), 0.999)
+    example = json.dumps(to_config(shifted(1, dynamic(decay))))
+    return (
+        f"{target} {_fit.OUT_OF_REACH} if the tracked average had another schedule: its error is "
+        f"then up to {error:.2g}, and not {stated:.2g}. Nothing records how that average began, "
+        "and most libraries warm theirs up. Give its whole schedule, as `ema_jax.presets` has it: "
+        f"for Kauldron's default, tracked=presets.kauldron({decay}) or --tracked '{example}'."
+    )
+
+
 def mix_of(run: Run, plans: list[Plan]) -> Mix:
     """One reading of the snapshots for all these plans."""
-    rows = _without_negligible([plan.row for plan in plans])
-    raw_rows = _without_negligible([plan.raw_row for plan in plans])
+    rows = _without_negligible([each.row for each in plans])
+    raw_rows = _without_negligible([each.raw_row for each in plans])
     usage = abs(rows).sum(0) + abs(raw_rows).sum(0)
 
     # The mix's last source gives the layout and the integers, so it is of the last step.
@@ -115,8 +197,9 @@ def mix_of(run: Run, plans: list[Plan]) -> Mix:
         is_open = run.snapshots[needed[0]][1] == run.snapshots[0][1]
         return sources[0] if is_open else run.sources([0])[0]
 
-    dtypes = {path: storage_dtype(leaf.dtype) for path, leaf in sources[-1].leaves.items()}
-    return Mix(sources, rows[:, needed], dtypes, spare_rows=raw_rows[:, needed], earliest=earliest)
+    dtypes = {path: at_least_float32(leaf.dtype) for path, leaf in sources[-1].leaves.items()}
+    variances = variances_in(sources[-1].leaves)
+    return Mix(sources, rows[:, needed], dtypes, (), raw_rows[:, needed], earliest, variances)
 
 
 def _without_negligible(coefficients: list[np.ndarray]) -> np.ndarray:

@@ -1,35 +1,26 @@
 """What a folder offers to rebuild from: a Tracker's snapshots, or ordinary checkpoints."""
 
+import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-import numpy as np
-
-from ema_jax._base import PyTree
-from ema_jax._storage import (
-    Location,
-    PathLike,
-    Source,
-    Stored,
-    exists,
-    finished_steps,
-    is_folder,
-    refuse_unread_steps,
-)
-from ema_jax.checkpoint import (
-    as_far_as,
-    check_alike,
-    compare_side_files,
-    open_checkpoints,
-    refuse_quantised,
-    warn_of_training_point,
-)
+from _ema_jax.checkpoints import open_checkpoints
+from _ema_jax.checks import check
+from _ema_jax.dtypes import DType, dtype_of
+from _ema_jax.io.listing import exists, is_folder
+from _ema_jax.io.locations import Location, PathLike
+from _ema_jax.mix.leaves import Source
+from _ema_jax.paths import PyTree
+from _ema_jax.recipe import Recipe, Request, plan
+from _ema_jax.runs import list_run, no_steps
+from ema_jax.checkpoint import restrict_to
 from ema_jax.posthoc import _folder
 from ema_jax.posthoc._fit import Snapshot
-from ema_jax.posthoc._ordinary import Tracked, raw_weights, snapshots_in
+from ema_jax.posthoc._ordinary import Tracked, raw_weights, replaced_copies, snapshots_in
+from ema_jax.schedules import Schedule
 
 
 class Run(NamedTuple):
@@ -37,11 +28,16 @@ class Run(NamedTuple):
 
     snapshots: list[Snapshot]  # In order of their steps.
     sources: Callable[[Iterable[int]], list[Source]]  # Opens the snapshots at these indexes.
-    dtypes: set[np.dtype]  # Of all the stored leaves.
+    dtypes: set[DType]  # Of all the stored leaves.
     weights: int  # The number of weights in one snapshot.
-    is_ordinary: bool = False  # Whether these are ordinary checkpoints, and not a Tracker's.
+    recipe: Recipe | None = None  # For ordinary checkpoints: how each one's weights are taken.
     has_gaps: bool = False  # Whether some stored average lacks some of the weights.
-    checkpoints: Sequence[Stored] = ()  # The ordinary ones.
+    foreign: Mapping[Schedule, float | None] = {}  # As in `Snapshots`.
+
+    @property
+    def is_ordinary(self) -> bool:
+        """Whether these are ordinary checkpoints, and not a Tracker's."""
+        return self.recipe is not None
 
     @property
     def step(self) -> int:
@@ -50,7 +46,12 @@ class Run(NamedTuple):
 
 
 def open_run(
-    directory: PathLike, step: int | None, like: PyTree, item: str | None, tracked: Tracked
+    directory: PathLike,
+    step: int | None,
+    like: PyTree,
+    tracked: Tracked,
+    request: Request,
+    match: str | None = None,
 ) -> Run:
     """Lists the snapshots in a folder of either kind. The arguments are as for `rebuild`."""
     if not isinstance(directory, str | os.PathLike):
@@ -59,54 +60,58 @@ def open_run(
         )
     folder = _folder.located(directory)
     if not exists(folder / _folder.MANIFEST):
-        return _ordinary_run(folder, step, like, item, tracked)
-    if item is not None or tracked is not None:
+        request = dataclasses.replace(
+            request,
+            model_of=lambda each: restrict_to(like, raw_weights(each, request.item, tracked)),
+            replaced=lambda raw: replaced_copies(raw, tracked),
+            may_cast=True,
+        )
+        return _ordinary_run(_checkpoints_by_step(folder, step, match), tracked, request)
+    if request.item is not None or tracked is not None or match is not None:
         raise ValueError(
-            f"{folder} is a Tracker's folder, which needs no `item` or `tracked`. Leave them out."
+            f"{folder} is a Tracker's folder, which needs no `item`, `tracked` or --match. Leave "
+            "them out."
         )
     return _tracker_run(folder, step)
 
 
-def _ordinary_run(
-    folder: Location, step: int | None, like: PyTree, item: str | None, tracked: Tracked
-) -> Run:
-    paths = _checkpoints_by_step(folder)
-    steps = _up_to(step, list(paths), folder)
-    checkpoints = open_checkpoints(paths[each] for each in steps)
-    raw = [as_far_as(like, raw_weights(stored, item, tracked)) for stored in checkpoints]
-    check_alike(raw, may_cast=True)
-    refuse_quantised(raw)
-    compare_side_files(raw, is_item=item is not None)
-    warn_of_training_point(checkpoints[-1])
-    found, has_gaps = snapshots_in(dict(zip(steps, raw, strict=True)), tracked)
+def _ordinary_run(paths: dict[int, Location], tracked: Tracked, request: Request) -> Run:
+    # The coefficients are not known yet, so this checks that any of them could be summed.
+    recipe = plan(open_checkpoints(paths.values()), [0] * (len(paths) - 1) + [1], request)
+    recipe = check(dataclasses.replace(recipe, known_steps=list(paths)))
+    found, has_gaps, foreign = snapshots_in(dict(zip(paths, recipe.models, strict=True)), tracked)
     sources = [source for _, source in found]
     return Run(
         snapshots=[snapshot for snapshot, _ in found],
         sources=lambda indexes: [sources[index] for index in indexes],
         dtypes={leaf.dtype for source in sources for leaf in source.leaves.values()},
-        weights=sum(math.prod(leaf.shape) for leaf in sources[-1].leaves.values()),
-        is_ordinary=True,
+        weights=sum(leaf.size for leaf in sources[-1].leaves.values()),
+        recipe=recipe,
         has_gaps=has_gaps,
-        checkpoints=checkpoints,
+        foreign=foreign,
     )
 
 
-def _checkpoints_by_step(folder: Location) -> dict[int, Location]:
-    """The finished checkpoints, by the number in their names."""
-    paths = finished_steps(folder) if is_folder(folder) else {}
-    if not paths:
-        refuse_unread_steps(folder)
-        raise FileNotFoundError(
-            f"{folder} has no {_folder.MANIFEST} and no checkpoints. Give a posthoc.Tracker's "
-            "folder, or the folder of a run's checkpoints."
-        )
-    for number, path in paths.items():
+def _checkpoints_by_step(
+    folder: Location, last: int | None, match: str | None
+) -> dict[int, Location]:
+    """The finished checkpoints up to the last, by the number in their names."""
+    run = list_run(folder, match) if is_folder(folder) else None
+    if run is None or not run.finished:
+        cause = no_steps(folder, match) if run else "There is no such folder."
+        kind = ValueError if "another format" in str(cause) else FileNotFoundError
+        raise kind(f"{folder} has no {_folder.MANIFEST} and no checkpoints. {cause}")
+    paths = {}
+    for number, path in run.finished.items():
         if not isinstance(number, int) or number < 0:
             raise ValueError(
                 f"{path} is not named by a count of steps. Rename it, so that its number is a "
                 "whole number from 0 up."
             )
-    return paths
+        paths[number] = path
+    steps = _up_to(last, list(paths), folder)
+    run.warn(until=steps[-1])
+    return {step: paths[step] for step in steps}
 
 
 def _tracker_run(folder: Location, step: int | None) -> Run:
@@ -128,7 +133,7 @@ def _tracker_run(folder: Location, step: int | None) -> Run:
     return Run(
         snapshots=[(schedule, each) for each in steps for schedule in manifest.schedules],
         sources=sources,
-        dtypes={dtype for _, dtype in manifest.leaves.values()},
+        dtypes={dtype_of(dtype) for _, dtype in manifest.leaves.values()},
         weights=sum(math.prod(shape) for shape, _ in manifest.leaves.values()),
     )
 

@@ -8,12 +8,11 @@ sides of the best one, round after round.
 import logging
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
-from ema_jax._base import warn
+from _ema_jax.line_search import LineSearch
+from _ema_jax.text import warn
 from ema_jax.posthoc._fit import OUT_OF_REACH, REACH, out_of_reach
 from ema_jax.posthoc._rebuild import Plan, plans
 from ema_jax.posthoc._runs import Run
@@ -52,16 +51,18 @@ def search(run: Run, losses_of: Callable[[list[Candidate]], list[float]]) -> lis
     usable = _usable(run, averages)
     budget = MAX_EVALUATIONS - len(raw)
 
-    coarse = _spread(len(usable), budget - _FINE_EVALUATIONS)
+    line = LineSearch(len(usable))
+    losses = line.losses
+    coarse = line.spread(budget - _FINE_EVALUATIONS)
     first_losses = losses_of(raw + [usable[index] for index in coarse])
     raw_losses = first_losses[: len(raw)]
-    losses = dict(zip(coarse, first_losses[len(raw) :], strict=True))
+    losses.update(zip(coarse, first_losses[len(raw) :], strict=True))
 
-    while fine := _beside_best(losses)[: budget - len(losses)]:
+    while fine := line.beside_best()[: budget - len(losses)]:
         fine_losses = losses_of([usable[index] for index in fine])
         losses.update(zip(fine, fine_losses, strict=True))
 
-    best = _best(losses)
+    best = line.best()
     if best is not None and not any(loss <= losses[best] for loss in raw_losses):
         _log_if_at_the_edge(run, usable[best], usable, averages)
     return raw + [usable[index] for index in sorted(losses)]
@@ -109,29 +110,6 @@ def _usable(run: Run, averages: list[Candidate]) -> list[Candidate]:
         + _why_out_of_reach(run, nearest)
     )
     return [average for average in averages if average.plan.error <= 2 * nearest.plan.error]
-
-
-def _spread(length: int, count: int) -> list[int]:
-    """Up to `count` evenly spaced indexes of a list, with its first and its last."""
-    indexes = np.linspace(0, length - 1, count).round().astype(int)
-    return np.unique(indexes).tolist()
-
-
-def _best(losses: Mapping[int, float]) -> int | None:
-    """The index with the lowest loss, or None if every loss is NaN."""
-    scored = [index for index in sorted(losses) if not math.isnan(losses[index])]
-    return min(scored, key=losses.__getitem__, default=None)
-
-
-def _beside_best(losses: Mapping[int, float]) -> list[int]:
-    """The indexes half-way from the best to the nearest scored one on each side, if untried."""
-    best = _best(losses)
-    if best is None:
-        return []
-    below = max((index for index in losses if index < best), default=best)
-    above = min((index for index in losses if index > best), default=best)
-    midpoints = (below + best) // 2, (best + above) // 2
-    return [index for index in midpoints if index not in losses]
 
 
 def _log_if_at_the_edge(

@@ -6,11 +6,15 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 from tqdm import tqdm
 
-from ema_jax._base import PyTree, choice, one_number, positive, require, table
-from ema_jax._storage import PathLike, read_trees
+from _ema_jax.io.locations import PathLike
+from _ema_jax.paths import PyTree
+from _ema_jax.recipe import Request
+from _ema_jax.text import choice, require, table
+from ema_jax._base import one_number, positive
+from ema_jax.checkpoint import read_trees
 from ema_jax.posthoc._fit import REACH
 from ema_jax.posthoc._ordinary import Tracked
-from ema_jax.posthoc._rebuild import Plan, mix_of, plans
+from ema_jax.posthoc._rebuild import Plan, mix_of, plans, warn_of_unstored_leaves
 from ema_jax.posthoc._runs import Run, open_run
 from ema_jax.posthoc._search import MAX_EVALUATIONS, Candidate, search
 from ema_jax.schedules import Decay, Schedule, horizon, resolve
@@ -153,7 +157,8 @@ def sweep(
     """
     sign = 1 if choice("mode", mode, "min", "max") == "min" else -1
     given = _given_targets(targets)
-    run = open_run(directory, step, like, item, tracked)
+    run = open_run(directory, step, like, tracked, Request(item=item))
+    warn_of_unstored_leaves(run, like)
     bytes_per_target = max(8 * run.weights, 1)
     per_reading = max(int(positive("max_bytes", max_bytes) // bytes_per_target), 1)
     total = MAX_EVALUATIONS if given is None else len(given)

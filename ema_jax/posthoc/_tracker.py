@@ -18,9 +18,11 @@ import optax
 import orbax.checkpoint as ocp
 from jax.typing import DTypeLike
 
+from _ema_jax.chains import is_trail
+from _ema_jax.io.listing import exists
+from _ema_jax.io.locations import Location, PathLike
+from _ema_jax.paths import Path, PyTree
 from ema_jax._base import (
-    Path,
-    PyTree,
     by_path,
     is_averaged,
     is_placeholder,
@@ -31,8 +33,7 @@ from ema_jax._base import (
     wait_for_processes,
 )
 from ema_jax._optax import ema, read_state
-from ema_jax._state import TrailState, is_trail, typed
-from ema_jax._storage import Location, PathLike, exists
+from ema_jax._state import TrailState, typed
 from ema_jax.posthoc import _folder
 from ema_jax.posthoc._fit import MAX_SCHEDULES, MAX_SNAPSHOTS
 from ema_jax.posthoc._trail import LENGTH, trail

@@ -19,7 +19,8 @@ import numpy as np
 import optax
 from jax import lax
 
-from ema_jax._base import PyTree, scalar_beside
+from _ema_jax.paths import PyTree
+from ema_jax._base import scalar_beside
 from ema_jax._core import scramble
 from ema_jax._state import TrailState
 

@@ -1,6 +1,7 @@
 import json
 import pickle
 import tracemalloc
+from unittest.mock import ANY
 
 import chex
 import jax.numpy as jnp
@@ -43,7 +44,7 @@ def test_weights_dtypes_and_metadata():
     expected = model(1) | {"count": model(8)["count"]}
     chex.assert_trees_all_equal(load_file("out.safetensors"), expected, strict=True)
     with safetensors.safe_open("out.safetensors", "numpy") as file:
-        assert file.metadata() == {"format": "pt", "n": "8"}
+        assert file.metadata() == {"format": "pt", "n": "8", "ema_jax": ANY}
 
 
 def test_fp8_and_complex():

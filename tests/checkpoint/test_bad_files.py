@@ -18,9 +18,9 @@ import pytest
 import tensorstore
 from flax import serialization
 
+from _ema_jax.formats import safetensors
+from _ema_jax.io import archives
 from ema_jax import checkpoint, posthoc
-from ema_jax._storage.files import _archives
-from ema_jax._storage.formats import _safetensors
 from ema_jax.cli import main
 from tests.checkpoint.libraries import KerasModel, KerasWeights, Orbax, Zarr
 
@@ -101,10 +101,10 @@ def test_the_limits_of_an_archive(monkeypatch):
         file.create_dataset("w", (1 << 40,), "f4", chunks=(1024,))
     with pytest.raises(ValueError, match="would unpack to 4,398,046,511,104 bytes"):
         checkpoint.load("hollow.h5")
-    monkeypatch.setattr(_archives, "MAX_UNPACKED", 1000)
+    monkeypatch.setattr(archives, "MAX_UNPACKED", 1000)
     with pytest.raises(ValueError, match="would unpack to 800,"):
         checkpoint.load("zeros.npz")
-    monkeypatch.setattr(_archives, "MAX_MEMBERS", 1)
+    monkeypatch.setattr(archives, "MAX_MEMBERS", 1)
     with pytest.raises(ValueError, match="2 members, and the limit is 1"):
         checkpoint.load("zeros.npz")
 
@@ -158,10 +158,10 @@ def test_a_name_cannot_lead_out_of_the_output():
     checkpoint.save("a", {"..": {"..": {"w": np.ones(1)}}})
     with pytest.raises(ValueError, match="cannot be a file's"):
         checkpoint.write_average("deep/out", ["a"], format="zarr")
-    assert sorted(map(str, pathlib.Path().rglob("*"))) == ["a", "deep"]
+    assert sorted(map(str, pathlib.Path().rglob("*"))) == ["a"]
 
 
-@pytest.mark.parametrize(("module", "name"), [(tensorstore, "open"), (_safetensors, "Packed")])
+@pytest.mark.parametrize(("module", "name"), [(tensorstore, "open"), (safetensors, "Packed")])
 def test_a_fault_in_code_is_not_called_damage(tmp_path, monkeypatch, module, name):
     def gone(*_, **__):
         raise AttributeError("This call has been removed.")

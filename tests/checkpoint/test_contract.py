@@ -8,10 +8,10 @@ import jax
 import numpy as np
 import pytest
 
+from _ema_jax.checkpoints import open_checkpoint
+from _ema_jax.formats import FOLDER, FORMATS
+from _ema_jax.mix import jobs, mix
 from ema_jax import checkpoint, posthoc, schedules
-from ema_jax._storage import open_checkpoint
-from ema_jax._storage.formats import FOLDER, FORMATS
-from ema_jax._storage.mix import _mix, _plan
 from ema_jax.cli import main
 from tests.checkpoint.libraries import LIBRARIES, Safetensors, state
 
@@ -54,7 +54,7 @@ def test_every_format_is_covered():
 
 def test_it_is_recognised_by_its_content(run):
     copy = shutil.copytree if run.paths[0].is_dir() else shutil.copy
-    assert open_checkpoint(copy(run.paths[0], "renamed.pt")).format.name == run.name
+    assert open_checkpoint(copy(run.paths[0], "renamed.pt")).stored.format.name == run.name
 
 
 def test_load_and_average_give_the_weights(run):
@@ -66,8 +66,8 @@ def test_load_and_average_give_the_weights(run):
 @pytest.mark.parametrize("piece", [None, 2])
 def test_the_library_loads_the_same_format(run, monkeypatch, piece):
     if piece:
-        monkeypatch.setattr(_plan, "PIECE", piece)
-        monkeypatch.setattr(_mix, "SMALL", 0)
+        monkeypatch.setattr(jobs, "PIECE", piece)
+        monkeypatch.setattr(mix, "SMALL", 0)
     output = f"out{run.library.suffix}"
     assert main(["average", str(run.folder), "--last=2", "--format=same", "-o", output]) == 0
     weights, optimizer = run.library.load(output)
@@ -118,7 +118,7 @@ def test_an_input_that_is_replaced_during_the_read_is_refused(run, monkeypatch, 
     run.library.save(path, 1)
     run.library.save(f"next{run.library.suffix}", 101)
     os.utime(path, (0, 0))  # The clock may not have moved between the two.
-    sum_piece = _mix.Mix._sum
+    sum_piece = mix.Mix._sum
 
     def replacing_once(*arguments):
         result = sum_piece(*arguments)
@@ -127,7 +127,7 @@ def test_an_input_that_is_replaced_during_the_read_is_refused(run, monkeypatch, 
             os.rename(f"next{run.library.suffix}", path)
         return result
 
-    monkeypatch.setattr(_mix.Mix, "_sum", replacing_once)
+    monkeypatch.setattr(mix.Mix, "_sum", replacing_once)
     with pytest.raises(ValueError, match="replaced or removed while it was read|was changing"):
         if call == "load":
             checkpoint.load(path)

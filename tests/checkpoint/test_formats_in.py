@@ -17,9 +17,9 @@ from jax.sharding import PartitionSpec as P
 from safetensors.numpy import save_file
 
 import ema_jax
+from _ema_jax.formats import msgpack, zarr_writing
+from _ema_jax.mix import jobs, mix
 from ema_jax import checkpoint
-from ema_jax._storage.formats import _zarr_writing
-from ema_jax._storage.mix import _mix, _plan
 from ema_jax.cli import main
 from tests import test_nnx
 from tests.checkpoint.test_average import model, write_shards
@@ -137,10 +137,11 @@ def test_nnx_in_and_out(tmp_path):
 @pytest.mark.parametrize("size", [5, 64])
 def test_pieces_of_any_mix_of_meshes_and_formats(tmp_path, monkeypatch, size, copies):
     """Tiny pieces, so that each way of cutting a leaf is taken."""
-    monkeypatch.setattr(_plan, "PIECE", size)
-    monkeypatch.setattr(_mix, "SMALL", 0)
-    monkeypatch.setattr(_zarr_writing, "CHUNK", size)
+    monkeypatch.setattr(jobs, "PIECE", size)
+    monkeypatch.setattr(mix, "SMALL", 0)
+    monkeypatch.setattr(zarr_writing, "CHUNK", size)
     monkeypatch.setattr(serialization, "MAX_CHUNK_SIZE", 100)
+    monkeypatch.setattr(msgpack, "LARGEST_ARRAY", 100)
     mesh, rng = cpu_mesh((2, 2), ("x", "y")), np.random.default_rng(0)
     trees = [
         {"w": rng.normal(size=(4, 6, 8)).astype("f4"), "l": [np.array(n, "f4")]} for n in range(5)

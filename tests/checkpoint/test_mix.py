@@ -12,9 +12,15 @@ import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from ema_jax._storage.files import IN_FLIGHT, Share
-from ema_jax._storage.mix import Layout, Leaf, Mix, Source, _jobs, _mix, _plan, read_tree
-from ema_jax._storage.mix._slices import index_of, whole
+from _ema_jax.dtypes import dtype_of
+from _ema_jax.io.bucket import IN_FLIGHT
+from _ema_jax.io.drafts import Share
+from _ema_jax.mix import jobs, mix
+from _ema_jax.mix.leaves import ArrayType, Leaf, Source
+from _ema_jax.mix.mix import Mix
+from _ema_jax.mix.slices import index_of, whole
+from _ema_jax.text import Progress
+from ema_jax.checkpoint._trees import read_tree
 from tests.reference import cpu_mesh
 
 VALUES = np.arange(512, dtype="f4").reshape(8, 64)
@@ -23,12 +29,12 @@ EVERYTHING = {(): [whole(VALUES.shape)]}
 
 @pytest.fixture(autouse=True)
 def tiny_pieces(monkeypatch):
-    monkeypatch.setattr(_plan, "PIECE", 16)
-    monkeypatch.setattr(_mix, "SMALL", 0)
+    monkeypatch.setattr(jobs, "PIECE", 16)
+    monkeypatch.setattr(mix, "SMALL", 0)
 
 
 class Counting(Leaf):
-    shape, dtype = VALUES.shape, VALUES.dtype
+    shape, dtype = VALUES.shape, dtype_of(VALUES.dtype)
 
     def __init__(self, chunk=None):
         self.chunk, self.decoded = chunk, []
@@ -46,14 +52,14 @@ def mean_of(leaves, rows=1):
     return Mix(sources, np.full((rows, len(leaves)), 1 / len(leaves)))
 
 
-def pieces(mix, regions=EVERYTHING, **options):
+def pieces(mean, regions=EVERYTHING, **options):
     seen = []
 
     def sink(_, part, results):
         np.testing.assert_allclose(results[-1], VALUES[index_of(part)], rtol=1e-6)
         seen.append(part)
 
-    mix.run(regions, sink, **options)
+    mean.run(regions, sink, **options)
     return seen
 
 
@@ -64,16 +70,16 @@ def test_each_chunk_is_decoded_once_in_the_least_memory(chunk, inputs, rows, hol
     leaves = [Counting(chunk) for _ in range(inputs)]
     assert len(pieces(mean_of(leaves, rows))) == 32
     assert len(leaves[0].decoded) == 512 // math.prod(chunk)
-    plan = _plan.plan(Layout(VALUES.shape, VALUES.dtype), leaves, rows, None, False)
+    plan = jobs.cut(ArrayType(VALUES.shape, dtype_of(VALUES.dtype)), leaves, rows, None, False)
     assert plan.holds_inputs == holds
 
 
 def test_a_region_is_cut_along_the_chunks_and_each_job_states_its_memory(monkeypatch):
-    jobs = []
-    monkeypatch.setattr(_mix, "run_jobs", lambda found, *_, **__: jobs.extend(found))
+    seen = []
+    monkeypatch.setattr(mix, "run_jobs", lambda found, *_, **__: seen.extend(found))
     mean_of([Counting((4, 64))]).run({(): [(range(1, 7), range(64))]}, None)
     # One chunk that is held and one being decoded, and 12 bytes for each element of a piece.
-    assert [job[1:] for job in jobs] == [(2 * 1024 + 12 * 16, 1024, 3 * 64)] * 2
+    assert [job[1:] for job in seen] == [(2 * 1024 + 12 * 16, 1024, 3 * 64 * 4)] * 2
 
 
 @pytest.mark.parametrize("spec", [P(None, "data"), P("data"), P()])
@@ -110,16 +116,16 @@ def test_processes_share_the_chunks_evenly_and_miss_none():
 @pytest.mark.parametrize("inputs", [1, 2, 4, 8, 300])
 @pytest.mark.parametrize("dtype", ["f2", "f4"])
 def test_the_budget_has_room_for_the_requests_to_a_bucket(monkeypatch, inputs, dtype):
-    monkeypatch.setattr(_plan, "PIECE", 1 << 19)
+    monkeypatch.setattr(jobs, "PIECE", 1 << 19)
     leaf = Counting()
-    leaf.dtype = np.dtype(dtype)
-    plan = _plan.plan(Layout((8192, 8192), leaf.dtype), [leaf] * inputs, 1, None, True)
-    assert _jobs.BUDGET // plan.memory * plan.inputs_at_once >= 40 <= IN_FLIGHT
+    leaf.dtype = dtype_of(dtype)
+    plan = jobs.cut(ArrayType((8192, 8192), leaf.dtype), [leaf] * inputs, 1, None, True)
+    assert jobs.BUDGET // plan.memory * plan.inputs_at_once >= 40 <= IN_FLIGHT
 
 
 @pytest.mark.parametrize(("memory", "chunks", "most"), [(1.5, 0, 1), (0.5, 0, 2), (1.0, 1, 2)])
 def test_jobs_keep_to_the_budget(monkeypatch, memory, chunks, most):
-    monkeypatch.setattr(_jobs, "_THREADS", 4)
+    monkeypatch.setattr(jobs, "usable_cores", lambda: 3)
     running, seen, together = set(), [], threading.Barrier(most, timeout=30)
 
     def work():
@@ -129,6 +135,6 @@ def test_jobs_keep_to_the_budget(monkeypatch, memory, chunks, most):
         seen.append(len(running))
         running.remove(threading.get_ident())
 
-    job = _jobs.Job(work, memory * _jobs.BUDGET, chunks * _jobs.BUDGET, 1)
-    _jobs.run_jobs([job] * 6, 1 << 30, is_remote=False)
+    job = jobs.Job(work, memory * jobs.BUDGET, chunks * jobs.BUDGET, 1)
+    jobs.run_jobs([job] * 6, 1 << 30, Progress(), is_remote=False)
     assert (len(seen), max(seen)) == (6, most)

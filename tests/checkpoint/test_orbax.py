@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import chex
@@ -99,8 +100,8 @@ def test_load_ema_from_a_bare_optimizer_state(tmp_path, capsys):
         load_ema(path)
     assert main(["inspect", str(path)]) == 0
     printed = capsys.readouterr().out
-    assert "the average 'part' at step 3" in printed
-    assert "3 averaged, 0 copied, 1 left out: 44 bytes" in printed
+    assert "the average 'part/inner_state/ema_params', at step 3" in printed
+    assert re.search("part/inner_state/ema_params +average +averaged +3 +44 ", printed)
 
 
 def test_masked_leaves_come_from_the_item_beside(tmp_path):

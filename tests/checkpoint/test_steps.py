@@ -1,5 +1,6 @@
 import json
 import pathlib
+import shutil
 
 import numpy as np
 import orbax.checkpoint as ocp
@@ -88,7 +89,10 @@ def test_what_orbax_would_choose(tmp_path):
     saved(tmp_path / "best_99", weights(99))
     saved(tmp_path / "x", weights(99)).rename(tmp_path / "40.orbax-checkpoint-tmp")
     theirs = ocp.path.step.standard_name_format().find_all(tmp_path)
-    assert list(checkpoint.steps(tmp_path)) == sorted(each.step for each in theirs) == list(LOSSES)
+    with pytest.warns(UserWarning, match=r"best_99 passed over.*--match '\[0-9\]\*'"):
+        steps = list(checkpoint.steps(tmp_path))
+    assert steps == sorted(each.step for each in theirs) == list(LOSSES)
+    shutil.rmtree(tmp_path / "best_99")
     with pytest.raises(ValueError, match="is a run.*--last"):
         checkpoint.average([tmp_path])
     for step in LOSSES:
@@ -131,6 +135,7 @@ def test_what_flax_would_choose(tmp_path):
         ("model-00001-of-00002 model-00002-of-00002", "no index"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*avg_last2.* passed over")
 @pytest.mark.parametrize("suffix", [".safetensors", ".SAFETENSORS"])
 def test_names(names, steps, suffix):
     for name in names.split():
@@ -148,7 +153,8 @@ def test_samples_that_a_run_saves_are_no_second_series():
     for step in (1, 2):
         checkpoint.save(f"model_{step}.safetensors", weights(step))
         np.savez(f"samples_{step}.npz", x=np.ones(1))
-    assert [path.suffix for path in checkpoint.steps(".").values()] == [".safetensors"] * 2
+    with pytest.warns(UserWarning, match="samples_1.npz, samples_2.npz passed over"):
+        assert [path.suffix for path in checkpoint.steps(".").values()] == [".safetensors"] * 2
 
 
 @pytest.mark.parametrize(("best", "steps"), [(1.0, [9, 30]), (7.0, [2, 31])])
@@ -171,14 +177,14 @@ def test_best_takes_orbaxs_only_metric(tmp_path):
     assert checkpoint.load("out")["w"] == 9
 
 
-@pytest.mark.filterwarnings("default:--best")
+@pytest.mark.filterwarnings("ignore:--best")
 def test_best_names_the_checkpoints_that_it_passes_over(tmp_path, capsys):
     (by_trainer(tmp_path) / "checkpoint-9/trainer_state.json").unlink()
     assert main(["average", ".", "--best=1", "--metric=eval/loss", "--mode=min", "-o", "out"]) == 0
     assert "passes over checkpoint-9, where no 'eval/loss'" in capsys.readouterr().err
 
 
-@pytest.mark.filterwarnings("default:--best")
+@pytest.mark.filterwarnings("ignore:--best")
 def test_best_names_a_checkpoint_whose_metric_is_text(tmp_path, capsys):
     file = by_trainer(tmp_path) / "checkpoint-9/trainer_state.json"
     state = {"global_step": 9, "log_history": [{"step": 9, "eval/loss": "0.1"}]}
@@ -195,4 +201,5 @@ def test_a_stray_safetensors_file_hides_no_step(tmp_path, capsys):
     assert "lies in one" in capsys.readouterr().err
     for stray in ("folders/step_1/mean.safetensors", "avg_5.safetensors"):
         checkpoint.save(stray, weights(9))
-    assert list(checkpoint.steps("folders")) == list(checkpoint.steps(".")) == [1, 2]
+    with pytest.warns(UserWarning, match="avg_5.safetensors passed over"):
+        assert list(checkpoint.steps("folders")) == list(checkpoint.steps(".")) == [1, 2]

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from _ema_jax.formats.packed import Packed
+from _ema_jax.mix import sums
 from ema_jax import checkpoint, posthoc
-from ema_jax._storage.formats._packed import Packed
-from ema_jax._storage.mix import _sum
 
 
 def files(*trees):
@@ -25,7 +25,7 @@ DTYPES = [jnp.bfloat16, np.float16, np.float32, np.float64]
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("weights", [None, [3, 1, 5], [-0.5, 1.5, -2.8e-18]])
 def test_within_one_rounding_of_float64(monkeypatch, dtype, weights):
-    monkeypatch.setattr(_sum, "BLOCK", 300)
+    monkeypatch.setattr(sums, "SUM_BLOCK", 300)
     rng = np.random.default_rng(0)
     arrays = (rng.normal(size=(3, 2000)) * 10.0 ** rng.integers(-3, 4, (3, 2000))).astype(dtype)
     arrays[2, :500] = -arrays[0, :500]  # These cancel, and leave what a float32 sum would lose.

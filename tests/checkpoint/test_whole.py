@@ -15,8 +15,8 @@ import safetensors
 from flax import nnx, serialization
 
 import ema_jax
+from _ema_jax.formats import zarr_writing
 from ema_jax import checkpoint, posthoc, select
-from ema_jax._storage.formats import _zarr_writing
 from ema_jax.cli import main
 from tests import test_nnx
 from tests.checkpoint.test_formats_in import mean
@@ -169,8 +169,8 @@ def test_dtype_casts_the_models_alone(tmp_path):
     ],
 )
 def test_large_chunks_are_cut_along_their_grid(monkeypatch, shape, stored, expected):
-    monkeypatch.setattr(_zarr_writing, "CHUNK", 64)
-    assert _zarr_writing._smaller_chunk(shape, stored, grow=False) == expected
+    monkeypatch.setattr(zarr_writing, "CHUNK", 64)
+    assert zarr_writing._smaller_chunk(shape, stored, grow=False) == expected
 
 
 def pruned(n):
@@ -193,8 +193,8 @@ def test_a_dry_run_shows_the_plan_and_writes_nothing(capsys):
     write(lambda n: {"params": w(n), "opt_state": adam(n)})
     assert main(["average", ".", "--all", "--format=same", "--dry-run", "-o", "new/out"]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
-    assert ["params/w", "averaged", "1", "8"] in rows
-    assert ["opt_state/0", "from", "the", "last", "3", "24"] in rows
+    assert ["params", "weights", "averaged", "1", "8"] in [row[:5] for row in rows]
+    assert "opt_state optimizer of params copied 3 24".split() in [row[:7] for row in rows]
     assert " ".join(rows[-1]) == "Would write new/out, the average of step_1, step_3"
     assert main(["average", ".", "--all", "--dry-run", "-o", "step_1"]) == 1
     assert sorted(os.listdir()) == ["step_1", "step_3"]

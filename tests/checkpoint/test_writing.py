@@ -10,16 +10,16 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 
 import numpy as np
 import pytest
 from flax import serialization
 
+from _ema_jax.checkpoints import open_checkpoint
+from _ema_jax.io import commits, drafts, files
+from _ema_jax.mix import jobs
+from _ema_jax.mix.mix import Mix
 from ema_jax import checkpoint, posthoc
-from ema_jax._storage import Mix, open_model
-from ema_jax._storage.files import Draft, _atomic, _owners, _reading
-from ema_jax._storage.mix import _plan
 from ema_jax.cli import main
 from tests.checkpoint.test_orbax import saved
 from tests.models import make_state
@@ -157,34 +157,14 @@ def test_of_two_writers_of_a_folder_the_later_fails(monkeypatch, inputs):
 @pytest.mark.parametrize("format", ["safetensors", "orbax"])
 def test_a_writer_that_was_taken_for_dead_commits_nothing(monkeypatch, inputs, format):
     def another_clears_the_draft():
-        monkeypatch.setattr(_atomic, "is_alive", lambda *_: False)
-        with contextlib.suppress(KeyError), _atomic.drafting("out"):
+        monkeypatch.setattr(drafts.fcntl, "flock", lambda *_: None)  # As from another host.
+        with contextlib.suppress(KeyError), commits.drafting("out"):
             raise KeyError
 
     meanwhile(monkeypatch, another_clears_the_draft)
     with pytest.raises(OSError, match="cleared this one's draft"):
         checkpoint.write_average("out", ["1"], format=format)
     assert sorted(os.listdir()) == ["1", "2"]
-
-
-@pytest.mark.parametrize(("age", "is_cleared"), [(10, False), (1000, True)])
-def test_another_hosts_draft_is_cleared_only_after_its_lease(inputs, age, is_cleared):
-    draft = pathlib.Path(f"{_atomic._hidden(pathlib.Path('out'))}00000000-1-00000000")
-    draft.mkdir()
-    os.utime(draft, (time.time() - age,) * 2)
-    checkpoint.write_average("out", ["1"])
-    assert draft.exists() != is_cleared
-
-
-def test_a_long_write_keeps_renewing_its_lease(monkeypatch):
-    monkeypatch.setattr(_owners, "HEARTBEAT", 0.01)
-    with _atomic.drafting("out") as (draft,):
-        draft.write(b"x")
-        os.utime(draft.path.parent, (0, 0))
-        deadline = time.time() + 30
-        while not draft.path.parent.stat().st_mtime:
-            assert time.time() < deadline
-            time.sleep(0.01)
 
 
 @pytest.mark.parametrize(
@@ -194,8 +174,8 @@ def test_a_folder_that_could_not_be_committed_is_refused_before_the_sums(
     monkeypatch, inputs, busy, message
 ):
     def rename(source, target, rename=os.rename):
-        if str(source).endswith(busy):
-            raise OSError(errno.EBUSY, "Device or resource busy")
+        if busy in (pathlib.Path(source).parent.name, pathlib.Path(source).name.split("-")[-1]):
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
         rename(source, target)
 
     os.mkdir("out")
@@ -215,7 +195,7 @@ def test_an_empty_folder_is_filled_and_keeps_its_permissions(inputs):
 def test_each_file_is_opened_once_and_flushed_once(monkeypatch):
     for name in "ab":
         checkpoint.save(name, {f"w{n}": np.ones(100_000, "f4") for n in range(3)})
-    monkeypatch.setattr(_plan, "PIECE", 1000)
+    monkeypatch.setattr(jobs, "PIECE", 1000)
     opened, flushed, real = [], [], io.open
     for module in (io, builtins):
         monkeypatch.setattr(
@@ -223,16 +203,19 @@ def test_each_file_is_opened_once_and_flushed_once(monkeypatch):
         )
     monkeypatch.setattr(os, "fsync", flushed.append)
     checkpoint.write_average("out", ["a", "b"])
-    assert ([os.path.basename(name) for name in opened], len(flushed)) == (["a", "b", "out"], 1)
+    assert ([os.path.basename(name) for name in opened], len(flushed)) == (
+        ["a", "b", ".ema-jax-lock", "out"],
+        1,
+    )
 
 
 @pytest.mark.parametrize("how", ["renamed", "in place", "without preadv"])
 def test_more_files_than_may_stay_open(monkeypatch, inputs, how):
-    monkeypatch.setattr(_reading, "_may_stay_open", threading.Semaphore(0))
+    monkeypatch.setattr(files, "_may_stay_open", threading.Semaphore(0))
     if how == "without preadv":
         monkeypatch.delattr(os, "preadv", raising=False)
     assert checkpoint.average(["1", "2"])["w"] == 1.5
-    source = open_model("1")
+    source = open_checkpoint("1").model()
     if how == "in place":
         pathlib.Path("1").write_bytes(pathlib.Path("2").read_bytes())
     else:
@@ -242,26 +225,17 @@ def test_more_files_than_may_stay_open(monkeypatch, inputs, how):
         source.leaves["w",].read()
 
 
-def test_what_marks_a_checkpoint_as_whole_is_written_last(monkeypatch, inputs):
-    written, write = [], Draft._write
-    monkeypatch.setattr(
-        Draft, "_write", lambda x, text: written.append(x.path.name) or write(x, text)
-    )
-    checkpoint.write_average("out", ["1"], format="orbax")
-    assert written[-2:] == [".zarray", "commit_success.txt"]
-
-
 def test_a_side_file_that_changes_while_it_is_copied(monkeypatch):
     checkpoint.save("m/model.safetensors", ONE)
     pathlib.Path("m/notes.txt").write_text("first")
-    read = _reading.read_at
+    read = files.read_at
 
     def rewriting(handle, offset, buffer, path):
         read(handle, offset, buffer, path)
         if path.name == "notes.txt":
             path.write_text("the second")
 
-    monkeypatch.setattr(_reading, "read_at", rewriting)
+    monkeypatch.setattr(files, "read_at", rewriting)
     with pytest.raises(ValueError, match="notes.txt was replaced"):
         checkpoint.write_average("out/", ["m"])
 

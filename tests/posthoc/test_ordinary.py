@@ -142,7 +142,11 @@ def test_like_may_be_a_whole_nnx_model(tmp_path):
             test_nnx.train_step(model, optimizer)
         tracker.save(optimizer.opt_state)
     expected = nnx.state(ema_jax.nnx.ema_model(model, optimizer, name="posthoc_1"))
-    chex.assert_trees_all_equal(
-        rebuild(tmp_path, power(0.1), like=nnx.state(model)).params, expected
-    )
-    assert sweep(tmp_path, [power(0.1)], len, like=nnx.state(model)).scores == len(expected)
+    unstored = "do not hold 'norm/mean', 'norm/var', so the result has those of `like`"
+    with pytest.warns(UserWarning, match=unstored):
+        rebuilt = rebuild(tmp_path, power(0.1), like=nnx.state(model)).params
+    chex.assert_trees_all_equal(rebuilt, expected)
+    with pytest.warns(UserWarning, match=unstored):
+        assert sweep(tmp_path, [power(0.1)], len, like=nnx.state(model)).scores == len(expected)
+    nnx.update(model, rebuild(tmp_path, power(0.1), like=nnx.state(model, nnx.Param)).params)
+    chex.assert_trees_all_equal(nnx.state(model), expected)

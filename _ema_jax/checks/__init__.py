@@ -1,0 +1,20 @@
+"""The one sequence of checks between a recipe and its sums. Each refuses, or warns of a doubt."""
+
+from _ema_jax.checks.models import check_alike, doubts_about
+from _ema_jax.checks.output import check_output
+from _ema_jax.checks.products import check_products
+from _ema_jax.checks.side_files import compare_side_files
+from _ema_jax.recipe import Recipe
+from _ema_jax.text import warn
+
+
+def check(recipe: Recipe) -> Recipe:
+    if recipe.models:
+        check_alike(recipe)
+        check_products(recipe)
+        compare_side_files(recipe)
+        for doubt in dict.fromkeys(doubts_about(recipe)):
+            warn(doubt)
+    if recipe.output is not None:
+        check_output(recipe, recipe.output)
+    return recipe

@@ -1,0 +1,67 @@
+"""The `ema-jax` command."""
+
+import importlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from _ema_jax.cli.arguments import parse_arguments
+from _ema_jax.cli.report import CommandError, to_json
+from _ema_jax.text import printable
+
+# The commands that need JAX are imported only when they are run.
+_COMMANDS = {
+    "average": "_ema_jax.cli.average",
+    "search": "_ema_jax.cli.search",
+    "follow": "_ema_jax.cli.follow",
+    "inspect": "_ema_jax.cli.inspect",
+    "rebuild": "ema_jax.cli._rebuild",
+    "horizon": "ema_jax.cli._horizon",
+    "demo": "ema_jax.cli._demo",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns its exit status."""
+    arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
+    as_json = getattr(arguments, "json", False)
+    # These two show the doubts as part of the decision.
+    lists_doubts = arguments.command == "inspect" or getattr(arguments, "dry_run", False)
+    doubts: dict[str, None] = {}
+
+    def note(message: object, *_: object) -> None:
+        if str(message) not in doubts:
+            doubts[str(message)] = None
+            if not lists_doubts:
+                show_warning(str(message))
+
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns about its internals.
+    try:
+        with warnings.catch_warnings():
+            # A doubt is part of the result, so Python's settings for warnings must not hide it.
+            warnings.simplefilter("always", UserWarning)
+            warnings.showwarning = note
+            report = importlib.import_module(_COMMANDS[arguments.command]).run(arguments)
+        if report is not None and as_json:
+            print(to_json({"version": 1, **report.fields, "doubts": list(doubts)}), flush=True)
+        elif report is not None:
+            listed = [f"Doubt: {printable(doubt)}" for doubt in doubts if lists_doubts]
+            print("\n".join([*report.lines, *listed]), flush=True)
+    except BrokenPipeError:  # As under `| head`. Python would fail again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (OSError, ValueError, ImportError) as error:
+        for doubt in doubts if lists_doubts else ():
+            show_warning(doubt)
+        # Only a command's stderr has lines of its own, and those are printable already.
+        text = str(error) if isinstance(error, CommandError) else printable(error)
+        print(f"ema-jax: error: {text}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def show_warning(message: str) -> None:
+    print(f"ema-jax: warning: {printable(message)}", file=sys.stderr)

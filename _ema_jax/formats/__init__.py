@@ -1,0 +1,36 @@
+"""The formats of checkpoints. To add one, write a `Format` in a file, and list it here."""
+
+from _ema_jax.formats.base import Format
+from _ema_jax.formats.folder import FolderOfFormats
+from _ema_jax.formats.keras import KerasModel, KerasWeights
+from _ema_jax.formats.msgpack import Msgpack
+from _ema_jax.formats.numpy_files import Equinox, Npz
+from _ema_jax.formats.orbax import Orbax, OrbaxStep
+from _ema_jax.formats.safetensors import Safetensors
+from _ema_jax.formats.zarr import Zarr
+from _ema_jax.io.listing import Entry
+
+
+def format_of(entry: Entry) -> Format | None:
+    return _own_format(entry) or (FOLDER if FOLDER.recognises(entry) else None)
+
+
+def _own_format(entry: Entry) -> Format | None:
+    return next((format for format in FORMATS if format.recognises(entry)), None)
+
+
+SAFETENSORS = Safetensors()
+ORBAX = Orbax()
+# The first that recognises a file or a folder opens it.
+FORMATS: tuple[Format, ...] = (
+    Msgpack(),
+    Npz(),
+    KerasModel(),
+    KerasWeights(),
+    Equinox(),
+    SAFETENSORS,
+    ORBAX,
+    OrbaxStep(_own_format),
+    Zarr(),
+)
+FOLDER = FolderOfFormats(_own_format)  # Any other folder that holds some of those.

@@ -1,0 +1,150 @@
+"""The members of a zip archive, as byte ranges."""
+
+import contextlib
+import functools
+import os
+import shutil
+import struct
+import tempfile
+import weakref
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, BinaryIO, NamedTuple
+
+from _ema_jax.io.files import File, Span, read_at
+from _ema_jax.io.locations import Location
+
+ZIP_MAGIC = b"PK\x03\x04"
+MAX_MEMBERS = 100_000
+# An archive may unpack to this many bytes, or to this many times its own size if that is more.
+MAX_UNPACKED = 1 << 30
+MAX_RATIO = 100
+
+_BLOCK = 1 << 22
+_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # The magic, and the lengths of the two last fields.
+
+
+class Member(NamedTuple):
+    span: Span
+    compression: int = zipfile.ZIP_STORED
+
+
+class Scratch(File):
+    """A temporary file for members' contents, since a zip is only read and written in order."""
+
+    def __init__(self, archive: Location) -> None:
+        super().__init__(archive, 0)
+        self._handle = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._handle.close)
+
+    def add(self, write: Callable[[Any], object]) -> Span:
+        """Gives what `write(file)` adds at the end."""
+        start = self._handle.seek(0, os.SEEK_END)
+        write(self._handle)
+        self._handle.flush()
+        self.size = self._handle.seek(0, os.SEEK_END)
+        return Span(self, start, self.size - start)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        read_at(self._handle, offset, buffer, self.path)
+
+
+def archive_comment(file: File) -> bytes:
+    with _unzipping(file), zipfile.ZipFile(file.whole.stream()) as archive:
+        return archive.comment
+
+
+def member_names(file: File) -> list[str]:
+    """Nothing, if the file is no whole archive."""
+    if not file.head.startswith(ZIP_MAGIC):
+        return []
+    try:
+        with zipfile.ZipFile(file.whole.stream()) as archive:
+            return archive.namelist()
+    except _DAMAGE:
+        return []
+
+
+def members(file: File) -> dict[str, Member]:
+    """Reads the archive once. One that is past the limits is refused before that."""
+    stream = file.whole.stream()
+    found = {}
+    unpacked = None
+    with _unzipping(file), zipfile.ZipFile(stream) as archive:
+        listed = [each for each in archive.infolist() if not each.is_dir()]
+        _check(file, listed)
+        for each in listed:
+            if each.compress_type == zipfile.ZIP_STORED:
+                span = _stored(file, stream, each)
+            else:
+                unpacked = unpacked or Scratch(file.path)
+                with archive.open(each) as content:
+                    span = unpacked.add(functools.partial(shutil.copyfileobj, content))
+            found[each.filename] = Member(span, each.compress_type)
+    return found
+
+
+def write_archive(output: BinaryIO, contents: Mapping[str, Member], comment: bytes = b"") -> None:
+    with zipfile.ZipFile(output, "w") as archive:
+        if len(comment) < 1 << 16:  # The format's limit.
+            archive.comment = comment
+        for name, (span, compression) in contents.items():
+            info = zipfile.ZipInfo(name)
+            info.compress_type = compression
+            info.file_size = span.size  # From this, zipfile knows whether it needs 64-bit sizes.
+            with archive.open(info, "w") as member:
+                member.writelines(span.blocks())
+
+
+def check_unpacked_size(file: File, size: int) -> None:
+    limit = max(MAX_UNPACKED, MAX_RATIO * file.size)
+    if size > limit:
+        raise ValueError(
+            f"{file.path} would unpack to {size:,} bytes, and the limit for its size is "
+            f"{limit:,}. Save it without compression."
+        )
+
+
+def _check(file: File, listed: list[zipfile.ZipInfo]) -> None:
+    if len(listed) > MAX_MEMBERS:
+        raise ValueError(
+            f"{file.path} has {len(listed):,} members, and the limit is {MAX_MEMBERS:,}. "
+            "Save it as safetensors."
+        )
+    check_unpacked_size(file, sum(each.file_size for each in listed))
+    for each in listed:
+        is_encrypted = each.flag_bits & 1
+        if is_encrypted or each.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError(
+                f"{each.filename!r} in {file.path} is encrypted, or compressed otherwise than by "
+                "deflate. Save it without compression."
+            )
+
+
+def _stored(file: File, stream: BinaryIO, member: zipfile.ZipInfo) -> Span:
+    """An uncompressed member lies right after its own header. Its checksum is verified."""
+    stream.seek(member.header_offset)
+    header = stream.read(_LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size)
+    magic, name_length, extra_length = _LOCAL_HEADER.unpack(header)
+    start = stream.tell() + name_length + extra_length
+    if magic != ZIP_MAGIC or start + member.file_size > file.size:
+        raise zipfile.BadZipFile(f"{member.filename!r} is not where the directory says")
+    stream.seek(start)
+    checksum = 0
+    for left in range(member.file_size, 0, -_BLOCK):
+        checksum = zlib.crc32(stream.read(min(left, _BLOCK)), checksum)
+    if checksum != member.CRC:
+        raise zipfile.BadZipFile(f"{member.filename!r} has the wrong checksum")
+    return Span(file, start, member.file_size)
+
+
+@contextlib.contextmanager
+def _unzipping(file: File) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise ValueError(
+            f"{file.path} is not a whole zip archive ({error}). Restore it from a copy."
+        ) from None

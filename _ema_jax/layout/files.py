@@ -1,0 +1,49 @@
+"""Labelling the files of a checkpoint's folder."""
+
+from typing import Any
+
+from _ema_jax import conventions
+from _ema_jax.formats.base import Stored
+from _ema_jax.formats.folder import OpenedFolder
+from _ema_jax.layout.labels import Reason, SideFile
+
+
+def label_files(stored: Stored) -> list[SideFile]:
+    found = []
+    for part in stored.walk():
+        folder = part.stored
+        if not isinstance(folder, OpenedFolder):
+            continue
+        labels = {name: _by_name(name) for name in folder.side_files}
+        for each in folder.parts:
+            if not isinstance(each.stored, OpenedFolder) or each.name in conventions.RESUME_FILES:
+                role, why = _by_name(each.name)
+                if role != "resume":
+                    role, why = (
+                        "arrays",
+                        Reason(f"is in the format {each.stored.format.name}", "structure"),
+                    )
+                labels[each.name] = role, why
+        for name in labels:
+            if name.partition("/")[0] in folder.unreadable:
+                labels[name] = "unread", Reason("weights in a format that is not read", "structure")
+        for name in folder.duplicates:
+            labels[name] = "duplicate", Reason("named as another copy of the weights", "guess")
+        for name in folder.steps:
+            labels[name] = "step", Reason("a step of a run, and no part of this one", "convention")
+        for name, (role, why) in sorted(labels.items()):
+            found.append(SideFile(f"{part.name}/{name}".lstrip("/"), role, why))
+    return found
+
+
+def _by_name(name: str) -> tuple[Any, Reason]:
+    base = name.rpartition("/")[2]
+    for role, names in (
+        ("resume", conventions.RESUME_FILES),
+        ("tokenizer", conventions.VOCABULARIES),
+        ("tokenizer", conventions.TOKENIZER_MODELS),
+        ("config", conventions.CONFIGS),
+    ):
+        if base in names:
+            return role, Reason(f"{names.library(base)} writes it", "convention")
+    return "other", Reason("any other file", "default")

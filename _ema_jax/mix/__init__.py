@@ -1,0 +1,1 @@
+"""The weighted sum of stored models, in pieces that bound its memory. It knows no format."""

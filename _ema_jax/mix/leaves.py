@@ -1,0 +1,179 @@
+"""Stored arrays, which are listed at once and read on demand."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from _ema_jax.dtypes import DType, decoded, dtype_of
+from _ema_jax.io.locations import Location
+from _ema_jax.mix.slices import Shape, Slice, fitted, index_of, shape_of, tiles, whole
+from _ema_jax.paths import Path
+
+_COMPARED_AT_ONCE = 1 << 22  # Elements.
+_SAMPLED_LEAVES = 8
+_SAMPLED_VALUES = 1 << 14
+
+
+class ArrayType(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+class Leaf:
+    """A stored array. A subclass gives its `shape` and `dtype`, and defines `read_many`."""
+
+    __slots__ = ()  # A hundred inputs may have millions of leaves among them.
+
+    shape: Any
+    dtype: Any  # A DType.
+    chunk: Any = None  # The shape of the blocks that can only be decoded whole, if it has such.
+
+    def read(self, part: Slice | None = None) -> np.ndarray:
+        """A new array, of one slice or of all."""
+        (values,) = self.read_many([(self, whole(self.shape) if part is None else part)])
+        return values.view(self.dtype.numpy)
+
+    def sample(self, count: int) -> np.ndarray:
+        """Up to `count` of a floating leaf's first values, flat and in double precision."""
+        (values,) = self.read_many(
+            [(self, tuple(map(range, map(min, fitted(self.shape, count), self.shape))))]
+        )
+        return decoded(values.ravel()).astype(complex if self.dtype.kind == "c" else float)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @classmethod
+    def read_many(cls, requests: Sequence[tuple[Any, Slice]]) -> list[np.ndarray]:
+        """Reads slices of leaves of this class, all at once, as arrays of their `carrier` types."""
+        raise NotImplementedError
+
+
+def read_together(requests: Sequence[tuple[Leaf, Slice]]) -> list[np.ndarray]:
+    """`read_many`, for leaves of any classes."""
+    by_class: dict[type[Leaf], list[int]] = {}
+    for index, (leaf, _) in enumerate(requests):
+        by_class.setdefault(type(leaf), []).append(index)
+    arrays: dict[int, np.ndarray] = {}
+    for kind, indexes in by_class.items():
+        arrays.update(zip(indexes, kind.read_many([requests[i] for i in indexes]), strict=True))
+    return [arrays[index] for index in range(len(requests))]
+
+
+class InMemory(Leaf):
+    __slots__ = ("array", "dtype", "shape")
+
+    def __init__(self, array: Any) -> None:
+        self.array = np.asarray(array)
+        self.shape = self.array.shape
+        self.dtype = dtype_of(self.array.dtype)
+
+    @classmethod
+    def read_many(cls, requests: Sequence[tuple[Any, Slice]]) -> list[np.ndarray]:
+        return [
+            leaf.array[index_of(part)].astype(leaf.dtype.numpy).view(leaf.dtype.carrier)
+            for leaf, part in requests
+        ]
+
+
+class Zeros(Leaf):
+    __slots__ = ("dtype", "shape")
+
+    def __init__(self, like: Leaf) -> None:
+        self.shape = like.shape
+        self.dtype = like.dtype
+
+    @classmethod
+    def read_many(cls, requests: Sequence[tuple[Any, Slice]]) -> list[np.ndarray]:
+        return [np.zeros(shape_of(part), leaf.dtype.carrier) for leaf, part in requests]
+
+
+class Missing(Leaf):
+    """An array that was deleted, as moments are to save room. It is an error only if it is used."""
+
+    shape = ()
+    dtype = DType("missing", 0, "V")
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+    @classmethod
+    def read_many(cls, requests: Sequence[tuple[Any, Slice]]) -> list[np.ndarray]:
+        raise requests[0][0].error
+
+
+class Bundle(Leaf):
+    """Small leaves of one source, flattened and laid end to end. It is only read whole."""
+
+    def __init__(self, leaves: list[Leaf]) -> None:
+        self.leaves = leaves
+        self.shape = (sum(leaf.size for leaf in leaves),)
+        self.dtype = leaves[0].dtype
+
+    @classmethod
+    def read_many(cls, requests: Sequence[tuple["Bundle", Slice]]) -> list[np.ndarray]:
+        members = [(leaf, whole(leaf.shape)) for bundle, _ in requests for leaf in bundle.leaves]
+        arrays = iter(read_together(members))
+        return [
+            np.concatenate([next(arrays).ravel() for _ in bundle.leaves]) for bundle, _ in requests
+        ]
+
+
+def are_equal(first: Leaf | None, second: Leaf) -> bool:
+    """Whether two leaves hold the same bits."""
+    if first is None or (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    for part in tiles(whole(first.shape), fitted(first.shape, _COMPARED_AT_ONCE, first.chunk)):
+        one, other = read_together([(first, part), (second, part)])
+        if one.tobytes() != other.tobytes():
+            return False
+    return True
+
+
+def relative_distance(pairs: Iterable[tuple[Leaf, Leaf]]) -> float:
+    """Estimates `|others - weights| / |weights|` from a sample of `(other, weights)` pairs."""
+    floating = [pair for pair in pairs if pair[0].dtype.is_floating and pair[1].dtype.is_floating]
+    floating.sort(key=lambda pair: pair[1].size)
+    # A part of a large compressed leaf costs as much to read as all of it.
+    quick = [pair for pair in floating if pair[1].size <= _COMPARED_AT_ONCE] or floating[:1]
+    squared_gap = squared_norm = 0.0
+    for pair in quick[-_SAMPLED_LEAVES:]:
+        other, weights = (leaf.sample(_SAMPLED_VALUES) for leaf in pair)
+        is_finite = np.isfinite(other) & np.isfinite(weights)
+        scale = pair[1].size / max(weights.size, 1)
+        squared_gap += scale * np.sum(abs(other[is_finite] - weights[is_finite]) ** 2)
+        squared_norm += scale * np.sum(abs(weights[is_finite]) ** 2)
+    if not squared_norm:
+        return math.inf if squared_gap else 0.0
+    return math.sqrt(squared_gap / squared_norm)
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """One input of a mix.
+
+    Attributes:
+        path: Where it is stored, for messages.
+        leaves: Its arrays, by their paths in the result.
+        masked: The paths that a mask left out of it.
+        is_trained_part: Whether it holds only what an optimizer saw.
+        check_unchanged: Raises if what was read may be of more than one version.
+    """
+
+    path: Location
+    leaves: Mapping[Path, Leaf]
+    masked: Collection[Path] = ()
+    is_trained_part: bool = False
+    check_unchanged: Callable[[], None] = dataclasses.field(default=lambda: None)

@@ -1,0 +1,215 @@
+"""Reading steps from the names of a run's checkpoints."""
+
+import itertools
+import math
+import re
+from collections.abc import Collection, Sequence
+from decimal import Decimal
+from typing import Literal, NamedTuple, TypeAlias, cast
+
+from _ema_jax import conventions
+from _ema_jax.io.locations import Location
+
+# A date with or without a time; or a number, as in `500`, `0.25M`, Flax's `checkpoint_-5` and
+# `checkpoint_1e-05`; or a metric that is not finite.
+_NUMBER = re.compile(
+    r"(?P<date>(?<!\d)20\d\d(?:-\d\d-\d\d(?:[-_T ]\d\d(?:[-_:.]?\d\d){1,2})?"
+    r"|\d{4}[-_T]\d{4}(?:\d\d)?)(?!\d))"
+    r"|(?P<digits>(?:(?<=[_=])-)?\d+(?:\.\d+)?(?:e[-+]\d\d\b)?)(?P<unit>[kKMB](?![a-zA-Z]))?"
+    r"|(?<=[-_=s])(?:nan|inf)(?![a-z])"
+)
+_UNITS = {None: 1, "k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9}
+_WORD_BEFORE = re.compile(r"([a-z]*)(\d*)[-_=. ]?$")
+_WORD_AFTER = re.compile(r"[-_]?([a-z]+)(?![a-z]*[-_=. ]?\d)")
+
+StepNumber: TypeAlias = int | float
+_Kind: TypeAlias = Literal[
+    "step", "counter", "progress", "metric", "replica", "identity", "plain", "unknown"
+]
+
+
+class _Number(NamedTuple):
+    value: StepNumber
+    kind: _Kind
+    is_decimal: bool
+
+
+class _Column(NamedTuple):
+    """The numbers at one place in each of the names."""
+
+    place: int
+    kind: _Kind
+    values: list[StepNumber]
+    is_decimal: bool
+
+
+class Order(NamedTuple):
+    steps: list[StepNumber]  # For each name.
+    doubt: str | None = None
+
+
+def pattern_of(name: str) -> str:
+    """What the names of one series share."""
+    return _NUMBER.sub("#", name)
+
+
+def is_labelled_as_a_step(name: str) -> bool:
+    """True for `step100`, `ckpt_3` and `100`, but not for `gpt2` or `best_3`."""
+    numbers = _numbers(name)
+    return (
+        name[:1].isdecimal()
+        or any(x.kind in ("step", "counter", "progress") for x in numbers)
+        or any(conventions.CHECKPOINT_WORDS.fullmatch(word) for word in conventions.words_in(name))
+    )
+
+
+def several_series(folder: Location, first: str, second: str, glob: str) -> ValueError:
+    return ValueError(
+        f"{folder} holds several series, such as {first} and {second}. Choose one with --match "
+        f"{glob!r} or `match=`, or name the checkpoints."
+    )
+
+
+def glob_for(name: str, kept: Collection[int] = (), suffix: str = "*") -> str:
+    """A glob for the names like this one, but for those with other numbers at the `kept` places."""
+    places = itertools.count()
+    escaped = re.sub(r"[*?[]", r"[\g<0>]", name)
+    glob = _NUMBER.sub(lambda match: match[0] if next(places) in kept else "*", escaped)
+    return re.sub(r"\*+", "*", re.sub(r"^\*", "[0-9]*", glob) + suffix)
+
+
+def read_order(
+    names: Sequence[str], folder: Location, *, may_be_fractions: bool, is_matched: bool = False
+) -> Order:
+    """The step in each name of one pattern. Refuses several series, and an order that is unclear.
+
+    Args:
+        names: Without suffixes.
+        folder: For messages.
+        may_be_fractions: Whether a decimal may be a step, as Flax's may.
+        is_matched: Whether the user has said that the names are one series.
+    """
+    columns = _varying_columns(names)
+    unclear = ValueError(
+        f"In {folder}, the order of names such as {' and '.join(names[:2])} is unclear. "
+        "Name the checkpoints, or choose some with --match."
+    )
+    step = _step_column(columns, may_be_fractions)
+    labelled = next((x for x in columns if x.kind in ("step", "counter")), None)
+
+    def tells_series_apart(column: _Column) -> bool:
+        if column is step or (step is None and labelled is None and len(columns) == 1):
+            return False
+        if column.kind == "unknown":
+            return labelled is not None and not column.is_decimal
+        return column.kind in ("identity", "replica")
+
+    if len(names) > 1 and not is_matched and (splits := list(filter(tells_series_apart, columns))):
+        values = splits[0].values
+        other = next(x for x, value in zip(names, values, strict=True) if value != values[0])
+        raise several_series(folder, names[0], other, glob_for(names[0], [x.place for x in splits]))
+    if step is None:
+        raise unclear
+
+    doubt = None
+    if step.kind == "identity":
+        doubt = f"Names such as {names[0]} may be separate runs, but are taken for steps of one."
+    for column in columns:
+        if (
+            column is step
+            or column.kind == "metric"
+            or (column.is_decimal and column.kind != "progress")
+        ):
+            continue
+        if column.kind in ("identity", "replica") or (
+            is_matched and labelled and column.kind in ("plain", "unknown")
+        ):
+            continue
+        if not _rise_together(step.values, column.values):
+            raise unclear
+        if column.kind in ("plain", "unknown"):
+            doubt = (
+                f"Names such as {names[0]} differ in several numbers. They are taken for one run, "
+                f"in which that one is step {step.values[0]}."
+            )
+    if doubt is None or is_matched or len(names) == 1:
+        return Order(step.values)
+    return Order(step.values, f"{doubt} Say which entries of {folder} are meant with --match.")
+
+
+def _varying_columns(names: Sequence[str]) -> list[_Column]:
+    """Those that differ among the names. Of one name, all."""
+    columns = []
+    for place, numbers in enumerate(zip(*map(_numbers, names), strict=True)):
+        values = [number.value for number in numbers]
+        is_decimal = any(number.is_decimal for number in numbers)
+        if len(names) == 1 or len(set(values)) > 1:
+            columns.append(_Column(place, numbers[0].kind, values, is_decimal))
+    return columns
+
+
+def _step_column(columns: list[_Column], may_be_fractions: bool) -> _Column | None:
+    """The largest column that tells all the names apart, of the first kind that has one."""
+    distinct = [column for column in columns if len(set(column.values)) == len(column.values)]
+    plain = [column for column in distinct if column.kind in ("plain", "unknown")]
+    has_labels = any(column.kind == "step" for column in columns)
+    kinds = [
+        [column for column in distinct if column.kind == "step"],
+        [column for column in distinct if column.kind == "counter"],
+        [column for column in plain if not column.is_decimal and not has_labels],
+        [column for column in distinct if column.kind == "progress"],
+        plain if may_be_fractions else [],
+        [column for column in distinct if column.kind == "identity" and len(columns) == 1],
+    ]
+    return max(next(filter(None, kinds), []), key=lambda column: max(column.values), default=None)
+
+
+def _rise_together(steps: list[StepNumber], others: list[StepNumber]) -> bool:
+    in_order = [other for _, other in sorted(zip(steps, others, strict=True))]
+    return in_order == sorted(in_order)
+
+
+def _numbers(name: str) -> list[_Number]:
+    numbers: list[_Number] = []
+    for match in _NUMBER.finditer(name):
+        if match["date"]:
+            numbers.append(_Number(int(re.sub(r"\D", "", match["date"])), "progress", False))
+            continue
+        if not match["digits"]:
+            numbers.append(_Number(math.inf, "metric", True))
+            continue
+        exact = Decimal(match["digits"]) * _UNITS[match["unit"]]
+        is_whole = exact == exact.to_integral() and exact < 1e18
+        value = int(exact) if is_whole else float(exact)
+        kind = _kind_by_words(name[: match.start()].lower(), name[match.end() :].lower())
+        if kind in ("plain", "unknown") and re.fullmatch(r"1[5-9]\d{8}(\d{3})?", match[0]):
+            kind = "progress"  # A Unix time.
+        is_rate = name[: match.start()].lower().rstrip("-_=").endswith("lr")
+        if is_rate and not any(number.kind in ("step", "counter", "plain") for number in numbers):
+            kind = "replica"  # A rate before the step names a run. One after it was logged.
+        numbers.append(_Number(value, kind, "." in match["digits"] and not match["unit"]))
+    return numbers
+
+
+def _kind_by_words(before: str, after: str) -> _Kind:
+    word, digits = cast(re.Match[str], _WORD_BEFORE.search(before)).groups()
+    if digits:
+        if conventions.NUMBERED_METRICS.fullmatch(word + digits):
+            return "metric"
+        word = ""
+    kinds: dict[_Kind, re.Pattern[str]] = {
+        "step": conventions.STEP_WORDS,
+        "counter": conventions.COUNTER_WORDS,
+        "progress": conventions.PROGRESS_WORDS,
+        "metric": conventions.METRIC_WORDS,
+        "replica": conventions.REPLICA_WORDS,
+        "identity": conventions.IDENTITY_WORDS,
+    }
+    for kind, words in kinds.items():
+        if words.fullmatch(word):
+            return kind
+    if unit := _WORD_AFTER.match(after):  # As in `500steps` and `2B_tokens`.
+        for kind in ("step", "counter", "progress"):
+            if len(unit[1]) > 2 and kinds[kind].fullmatch(unit[1]):
+                return kind
+    return "plain" if not word or conventions.CHECKPOINT_WORDS.fullmatch(word) else "unknown"
