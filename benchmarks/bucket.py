@@ -33,7 +33,6 @@ def run_beside_emulator(
         "NO_GCE_CHECK": "true",
         "GOOGLE_CLOUD_PROJECT": "test",
         "GCSFS_DEFAULT_TOKEN": "anon",
-        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
         "KERAS_BACKEND": "jax",
         "JAX_PLATFORMS": "cpu",
     }
@@ -58,6 +57,7 @@ class Emulator:
         bandwidth: Bytes a second on each connection, or None for no limit.
         requests: How many have come since `reset`.
         most_in_flight: The most that were unanswered at once.
+        refusal: A status and a message to answer every request with, or None.
     """
 
     def __init__(self) -> None:
@@ -66,6 +66,7 @@ class Emulator:
         from gcp_storage_emulator.storage import Storage
 
         self.delay = 0.0
+        self.refusal: tuple[int, str] | None = None
         self.bandwidth: float | None = None
         self.reset()
         self._in_flight = 0
@@ -107,6 +108,12 @@ class Emulator:
         for file in filter(os.path.isfile, pathlib.Path(folder).rglob("*")):
             bucket.put_file(str(file), f"bucket/{file}")
 
+    def objects(self) -> dict[str, bytes]:
+        """All that the bucket holds, with no request."""
+        with self._handling:
+            names = list(self._storage.objects.get("bucket", {}))
+            return {name: self._storage.get_file("bucket", name) for name in names}
+
     def _answer(self, handler: Any, server: Any) -> None:
         with self._counting:
             self.requests += 1
@@ -126,6 +133,8 @@ class Emulator:
 
     def _route(self, request: Any, response: Any, server: Any) -> None:
         body = request.data  # Read it all, so that the connection can be used again.
+        if self.refusal is not None:
+            return _refuse(response, *self.refusal)
         for pattern, handlers in server.HANDLERS:
             match = re.fullmatch(pattern, request.path)
             if match and request.method in handlers:
@@ -133,9 +142,8 @@ class Emulator:
                 with self._handling:
                     if self._is_download(request):
                         return self._download(request, response)
-                    if self._would_replace(request, body):
-                        response.status = http.HTTPStatus.PRECONDITION_FAILED
-                        return response.json({"error": {"code": 412, "message": "It exists."}})
+                    if self._fails_its_condition(request, body):
+                        return _refuse(response, 412, "It has another generation.")
                     return handlers[request.method](request, response, self._storage)
         response.status = http.HTTPStatus.NOT_FOUND
 
@@ -145,12 +153,14 @@ class Emulator:
     def _is_download(self, request: Any) -> bool:
         return request.method == "GET" and request.query.get("alt") == ["media"]
 
-    def _would_replace(self, request: Any, body: Any) -> bool:
-        """Whether an upload that may only create an object finds one there."""
-        if request.query.get("ifGenerationMatch") != ["0"]:
+    def _fails_its_condition(self, request: Any, body: Any) -> bool:
+        """The emulator's own handlers ignore `ifGenerationMatch`, where 0 means no object."""
+        (wanted,) = request.query.get("ifGenerationMatch", [None])
+        if wanted is None:
             return False
-        name = request.query.get("name", [None])[0] or body["meta"]["name"]
-        return self._details(name) is not None
+        name = request.params.get("dest_object_id") or request.params.get("object_id")
+        name = name or request.query.get("name", [None])[0] or body["meta"]["name"]
+        return (self._details(name) or {}).get("generation", "0") != wanted
 
     def _download(self, request: Any, response: Any) -> None:
         """The emulator's own ignores the generation, and copies the object for every range."""
@@ -171,3 +181,8 @@ class Emulator:
             content = content[start:stop]
         response["x-goog-generation"] = generation
         response.write_file(content)
+
+
+def _refuse(response: Any, status: int, message: str) -> None:
+    response.status = http.HTTPStatus(status)
+    response.json({"error": {"code": status, "message": message}})

@@ -5,7 +5,6 @@ Run as a module, this file starts the emulator. The clients read their addresses
 
 import os
 import sys
-import time
 
 import pytest
 
@@ -63,10 +62,12 @@ def averages():
 def snapshots():
     import jax.numpy as jnp
 
+    from _ema_jax.io.listing import Folder
+    from _ema_jax.io.locations import location
     from ema_jax import checkpoint, posthoc, schedules
     from ema_jax.cli import main
 
-    folder, w = "gs://bucket/snapshots", jnp.zeros(2)
+    folder, w = "gs://bucket/dims=[64,64]", jnp.zeros(2)
     with posthoc.Tracker(folder, [schedules.constant(0)]) as tracker:
         history = [tracker.transform.init(w)]
         for value in (1, 2, 3):
@@ -76,8 +77,8 @@ def snapshots():
         tracker.save(tracker.transform.update(w + 7, history[1], w)[1])  # A rollback.
     assert main(["rebuild", folder, "--swa", "1", "-o", "gs://bucket/swa.safetensors"]) == 0
     assert checkpoint.load("gs://bucket/swa.safetensors")[0] == 4
-    (aside,) = (checkpoint.steps(folder)[1].parent / "abandoned").iterdir()
-    assert posthoc.rebuild(aside, schedules.constant(0)).params[0] == 3
+    (aside,) = Folder(location(f"{folder}/abandoned")).entries.values()
+    assert posthoc.rebuild(aside.path, schedules.constant(0)).params[0] == 3
 
 
 def callback():
@@ -116,8 +117,8 @@ def few_requests(emulator):
 
 def replaced_inputs():
     import numpy as np
-    from ema_jax._storage import Mix
 
+    from _ema_jax.mix.mix import Mix
     from ema_jax import checkpoint
 
     def save(name, value):
@@ -140,47 +141,97 @@ def replaced_inputs():
         checkpoint.load("gs://bucket/live/out")
 
 
-def two_writers():
+def errors(emulator):
+    import gcsfs.retry
     import numpy as np
-    from ema_jax._storage import Mix, bucket, location
-    from ema_jax._storage.files import _atomic
 
+    from _ema_jax.io import bucket
     from ema_jax import checkpoint
 
-    def write(name, value):
-        checkpoint.save(f"{value}", {"w": np.full(2, value, "f4")})
-        checkpoint.write_average(f"gs://bucket/{name}", [f"{value}"], format="orbax")
+    checkpoint.save("gs://bucket/errors/a", {"w": np.ones(1)})
+    retriable, gcsfs.retry.is_retriable = gcsfs.retry.is_retriable, lambda _: False
+    for emulator.refusal, kind, message in [
+        ((401, "Invalid Credentials"), PermissionError, "gcloud auth"),
+        ((403, "No access"), PermissionError, "gcloud auth"),
+        ((503, "Backend Error"), OSError, "Backend Error.*Try again"),
+        ((400, "Bucket is a requester pays bucket"), OSError, "FSSPEC_GS_REQUESTER_PAYS"),
+    ]:
+        with pytest.raises(kind, match=f"gs://bucket/errors/a.*{message}"):
+            checkpoint.load("gs://bucket/errors/a")
+    emulator.refusal = None
+    gcsfs.retry.is_retriable = retriable
 
-    def interrupted_by_another(mix):
-        Mix.check_unchanged = check
-        with pytest.raises(OSError, match="Another command is writing"):
-            write("contested", 2)
+    os.environ["FSSPEC_GS_REQUESTER_PAYS"] = "payer"
+    assert bucket._filesystem(-1).requester_pays == "payer"
+    del os.environ["FSSPEC_GS_REQUESTER_PAYS"]
 
-    check, Mix.check_unchanged = Mix.check_unchanged, interrupted_by_another
-    write("contested", 1)
-    assert Mix.check_unchanged is check
-    assert checkpoint.load("gs://bucket/contested")["w"][0] == 1
-    with pytest.raises(ValueError, match="exists"):
-        write("contested", 2)
 
-    # A writer on another host counts as killed only once its lease has run out.
-    claim = str(_atomic._hidden(location("gs://bucket/killed")))
-    bucket().pipe_file("gs://bucket/killed/remnant", b"x")
-    bucket().pipe_file(claim, f"00000000-1-00000000 {time.time():.0f}".encode())
-    with pytest.raises(OSError, match="Another command is writing"):
-        write("killed", 3)
-    bucket().pipe_file(claim, f"00000000-1-00000000 {time.time() - 600:.0f}".encode())
-    write("killed", 3)
-    assert checkpoint.load("gs://bucket/killed")["w"][0] == 3
-    assert not bucket().exists("gs://bucket/killed/remnant") and not bucket().exists(claim)
+def other_kinds_of_bucket():
+    """The emulator has neither, so this edits the listings to be as those buckets give them."""
+    import numpy as np
+
+    from _ema_jax.io import bucket
+    from ema_jax import checkpoint
+
+    def write(name):
+        checkpoint.write_average(f"gs://bucket/kinds/{name}", ["w"], format="orbax")
+
+    checkpoint.save("w", {"w": np.ones(1)})
+    # A hierarchical namespace keeps folders that hold no object.
+    bucket.filesystem().pipe_file("gs://bucket/kinds/hollow/w/", b"")
+    write("hollow")
+    assert checkpoint.load("gs://bucket/kinds/hollow")["w"] == 1
+
+    listing = bucket.objects_under
+    bucket.objects_under = lambda x: {
+        k: v | {"storageClass": "RAPID"} for k, v in listing(x).items()
+    }
+    for call in (lambda: write("zonal"), lambda: checkpoint.load("gs://bucket/kinds/hollow")):
+        with pytest.raises(ValueError, match="zonal bucket, where only single files"):
+            call()
+    bucket.objects_under = listing
+
+
+def commands(emulator):
+    """`follow`, `search` and `--force`, with the run and the output on the bucket."""
+    import pathlib
+
+    import numpy as np
+
+    from ema_jax import checkpoint
+    from ema_jax.cli import main
+
+    for step in (1, 2, 6):
+        checkpoint.save(
+            f"gs://bucket/job/checkpoint-{step}/model.safetensors", {"w": np.float32([step])}
+        )
+        assert main("follow gs://bucket/job -o gs://bucket/kept --once".split()) == 0
+    assert checkpoint.average(checkpoint.steps("gs://bucket/kept"))["w"] == 3
+    assert len([name for name in emulator.objects() if name.startswith("kept/")]) == 3
+
+    search = ["search", "gs://bucket/job", "--mode=min", "--eval=sh -c 'echo 1' {}"]
+    assert main([*search, "-o", "gs://bucket/found/best/", "--log=gs://bucket/found/log"]) == 0
+    assert checkpoint.load("gs://bucket/found/best")["w"] == 6
+    assert main("average gs://bucket/job --all -o gs://bucket/found/best/ --force".split()) == 0
+    assert checkpoint.load("gs://bucket/found/best")["w"] == 3
+    found = {name for name in emulator.objects() if name.startswith("found/")}
+    assert found == {"found/log", "found/best/model.safetensors"}
+
+    os.chdir(pathlib.Path(__file__).parent / "trainers")
+    emulator.upload("levanter_ocdbt")
+    command = "average gs://bucket/levanter_ocdbt --all --format same -o gs://bucket/lev/step-4"
+    assert main(command.split()) == 0
+    expected = checkpoint.average(checkpoint.steps("levanter_ocdbt"))["transformer"]["ln_f"]
+    found = checkpoint.load("gs://bucket/lev/step-4")["transformer"]["ln_f"]
+    np.testing.assert_array_equal(found["bias"], expected["bias"])
 
 
 def every_format(emulator):
     import pathlib
 
     import numpy as np
-    from ema_jax._storage import bucket
 
+    from _ema_jax.io.bucket import filesystem
     from ema_jax.cli import main
     from tests.checkpoint.libraries import LIBRARIES
 
@@ -200,7 +251,7 @@ def every_format(emulator):
             )
             == 0
         )
-        bucket().get(f"gs://bucket/{output}", str(output), recursive=True)
+        filesystem().get(f"gs://bucket/{output}", str(output), recursive=True)
         first, second, mean = (library.load(path)[0][-1] for path in (*paths, output))
         np.testing.assert_array_equal(mean, np.float64([first, second]).mean(0).astype(mean.dtype))
 
@@ -237,6 +288,8 @@ if __name__ == "__main__":
         else:
             few_requests(emulator)
             replaced_inputs()
-            two_writers()
+            errors(emulator)
+            other_kinds_of_bucket()
             without_epaths_files()
             every_format(emulator)
+            commands(emulator)

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 from _ema_jax import conventions
-from _ema_jax.formats import format_of
+from _ema_jax.formats import SAFETENSORS, format_of
 from _ema_jax.formats.base import Stored
 from _ema_jax.formats.folder import OpenedFolder, is_step_name, main_model_names
 from _ema_jax.io import bucket
@@ -14,6 +14,7 @@ from _ema_jax.io.commits import check_is_free
 from _ema_jax.io.listing import Folder, exists, is_folder
 from _ema_jax.io.locations import Location, absolute, is_remote
 from _ema_jax.outputs import Output, warn_of_suffix
+from _ema_jax.paths import name_of
 from _ema_jax.recipe import Recipe, entries_of_output
 from _ema_jax.runs import is_numbered, list_run
 
@@ -29,6 +30,13 @@ def check_output(recipe: Recipe, output: Output) -> None:
         check_is_free(output.path, is_our_folder if recipe.request.force else None)
     else:
         _check_is_a_file_name(output, inputs)
+    if output.holds == "model" and output.format is not SAFETENSORS:
+        for path, each in recipe.mix.types.items():
+            if each.dtype.kind == "V":
+                raise ValueError(
+                    f"{output.format.name} cannot hold {name_of(path)!r}, which is {each.dtype}. "
+                    "Write safetensors."
+                )
     format = recipe.template.format if recipe.template and recipe.writes_a_folder else output.format
     format.check(recipe.result, recipe.template)
 

@@ -199,6 +199,8 @@ def _filling_local(target: pathlib.Path, is_ours: IsOurs | None) -> Iterator[Loc
                 target.rmdir()  # Windows cannot rename over an empty folder.
             draft.rename(target)  # This fails if another writer has finished first.
         except OSError:
+            if Folder(target).entries:  # The earlier output has a whole successor, if not this one.
+                shutil.rmtree(folder / REPLACED, ignore_errors=True)
             check_is_free(target)
             raise
 

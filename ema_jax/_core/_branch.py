@@ -24,7 +24,9 @@ def only_if(flag: jax.Array, work: Work, state: PyTree, inputs: PyTree) -> PyTre
     def on_gpu() -> tuple[jax.Array, PyTree]:
         return flag & False, _loop(work, flag, state, inputs)
 
-    still_due, result = lax.platform_dependent(cuda=on_gpu, default=lambda: (flag, state))
+    still_due, result = lax.platform_dependent(
+        cuda=on_gpu, rocm=on_gpu, default=lambda: (flag, state)
+    )
     return _branch(work, still_due, result, inputs)
 
 

@@ -45,7 +45,7 @@ def check_order(before: list[Any], after: list[Any]) -> None:
 def _keeps_best_by_validation(callback: Any) -> bool:
     if isinstance(callback, keras.callbacks.EarlyStopping):
         keeps_best = callback.restore_best_weights
-    elif isinstance(callback, keras.callbacks.ModelCheckpoint):
+    elif hasattr(callback, "save_best_only"):  # ModelCheckpoint, and the newer OrbaxCheckpoint.
         keeps_best = callback.save_best_only
     else:
         return False

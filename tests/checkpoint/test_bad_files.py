@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import os
 import pathlib
 import pickle
@@ -227,3 +228,34 @@ def test_an_npz_keeps_its_compression(save, kind):
     checkpoint.write_average("out.npz", ["a.npz"], format="same")
     with zipfile.ZipFile("out.npz") as archive:
         assert archive.getinfo("w.npy").compress_type == kind
+
+
+def test_flaxs_complex_scalars():
+    for n in (1, 3):
+        tree = {"z": n + 1j, "y": np.complex64(n * 1j)}
+        pathlib.Path(f"{n}").write_bytes(serialization.msgpack_serialize(tree))
+    checkpoint.write_average("out", ["1", "3"], format="same")
+    found = serialization.msgpack_restore(pathlib.Path("out").read_bytes())
+    assert found == {"z": 2 + 1j, "y": 2j} and type(found["z"]) is complex
+
+
+@pytest.mark.parametrize(("code", "size"), [("F4", 4), ("F6_E2M3", 6), ("F6_E3M2", 6)])
+def test_tensors_of_less_than_a_byte_are_copied(code, size):
+    def entry(dtype, shape, start, stop):
+        return {"dtype": dtype, "shape": shape, "data_offsets": [start, stop]}
+
+    header = {"w": entry("F32", [1], 0, 4), "q": entry(code, [2, 4], 4, 4 + size)}
+    text = json.dumps(header).encode()
+    for name, value, packed in (("a", 1, b"x"), ("b", 3, b"x"), ("c", 3, b"y")):
+        content = (
+            len(text).to_bytes(8, "little") + text + np.float32(value).tobytes() + packed * size
+        )
+        pathlib.Path(name).write_bytes(content)
+    checkpoint.write_average("out", ["a", "b"])
+    content = pathlib.Path("out").read_bytes()
+    assert json.loads(content[8 : -4 - size])["q"] == header["q"]
+    assert content.endswith(np.float32(2).tobytes() + b"x" * size)
+    with pytest.raises(ValueError, match=f"'q' is {code}.*can only be copied, and differs"):
+        checkpoint.write_average("out", ["a", "c"])
+    with pytest.raises(ValueError, match="cannot hold 'q'"):
+        checkpoint.write_average("out.msgpack", ["a", "b"])

@@ -11,12 +11,15 @@ import subprocess
 import sys
 import threading
 
+import chex
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 
+from _ema_jax import text
 from _ema_jax.checkpoints import open_checkpoint
-from _ema_jax.io import commits, drafts, files
+from _ema_jax.io import commits, drafts, files, threads
 from _ema_jax.mix import jobs
 from _ema_jax.mix.mix import Mix
 from ema_jax import checkpoint, posthoc
@@ -251,3 +254,86 @@ def test_a_small_chunk_that_cannot_be_written_fails_the_output(monkeypatch, inpu
     with pytest.raises(OSError, match="Could not write"):
         checkpoint.write_average("out", ["1"], format="orbax")
     assert sorted(os.listdir()) == ["1", "2"]
+
+
+@pytest.mark.parametrize("output", ["out", "out/"])
+def test_a_filesystem_without_chmod_or_locks(monkeypatch, inputs, output):
+    def refused(*_, **__):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "chmod", refused)
+    monkeypatch.setattr(drafts.fcntl, "flock", refused)
+    os.mkdir("out") if output == "out/" else pathlib.Path("out").touch()
+    checkpoint.write_average(output, ["1", "2"])
+    assert checkpoint.load("out")["w"] == 1.5
+
+
+def test_an_empty_folder_is_not_renamed_over(monkeypatch, inputs):
+    def as_on_windows(source, target, rename=os.rename):
+        if os.path.isdir(target):
+            raise FileExistsError(errno.EEXIST, "Cannot create a file that exists")
+        rename(source, target)
+
+    os.mkdir("out")
+    monkeypatch.setattr(os, "rename", as_on_windows)
+    monkeypatch.setattr(os, "replace", as_on_windows)
+    checkpoint.write_average("out/", ["1"])
+    assert checkpoint.load("out")["w"] == 1
+
+
+def test_a_full_disk_is_named(monkeypatch, inputs):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=f"in {os.getcwd()}, for out .No space left.*Make room"):
+        checkpoint.write_average("out", ["1"])
+    assert sorted(os.listdir()) == ["1", "2"]
+
+
+AWKWARD = [["Head", "head"], ["\u00e9", "e\u0301"], ["w" * 256], ["checkpoint"], ["_METADATA"]]
+
+
+@pytest.mark.parametrize("names", AWKWARD, ids=range(len(AWKWARD)))
+def test_names_that_no_folder_can_have(tmp_path, monkeypatch, names):
+    tree = {name: np.full(2, n, "f4") for n, name in enumerate([*names, "other"])}
+    checkpoint.save("flat", tree)
+    checkpoint.write_average("new", ["flat"], format="orbax")
+    checkpoint.write_average("same", [saved(tmp_path / "theirs", tree)], format="same")
+    for output in ("new", "same"):
+        assert os.path.exists(f"{output}/manifest.ocdbt")
+        chex.assert_trees_all_equal(
+            ocp.StandardCheckpointer().restore(tmp_path / output, tree), tree
+        )
+        chex.assert_trees_all_equal(checkpoint.load(output), tree)
+    if len(names[0]) > 255 or len(names) > 1:
+        monkeypatch.setattr(Mix, "run", pytest.fail)
+        with pytest.raises(ValueError, match="zarr stores each array in a folder of its name"):
+            checkpoint.write_average("zarr", ["flat"], format="zarr")
+
+
+def test_threads_go_by_the_cores_that_the_process_may_use(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 256)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3}, raising=False)
+    for quota, cores in (("max 100000", 4), ("150000 100000", 2)):
+        monkeypatch.setattr(pathlib.Path, "read_text", lambda _, quota=quota: quota)
+        assert threads.usable_cores.__wrapped__() == cores
+
+
+@pytest.mark.parametrize("output", ["out", "out/"])
+def test_a_terminal_shows_progress_even_while_a_write_only_waits(monkeypatch, inputs, output):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    def flush_slowly(_):
+        deadline = time.time() + 30
+        while "100%" not in sys.stderr.getvalue():
+            assert time.time() < deadline
+            time.sleep(0.01)
+
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    monkeypatch.setattr(text, "_PROGRESS_DELAY", 0)
+    monkeypatch.setattr(os, "fsync", flush_slowly)
+    checkpoint.write_average(output, ["1", "2"])
+    assert "Writing: 100%" in sys.stderr.getvalue()
