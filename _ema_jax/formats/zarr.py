@@ -151,5 +151,5 @@ def _names(result: Result, template: Any) -> dict[Path, str]:
 def _updated_manifest(manifest: Any, infos: Mapping[str, ArrayInfo]) -> bytes:
     for entry in manifest.get("arrays", ()):
         if info := infos.get(entry.get("path")):
-            entry.update(dtype=info.dtype.name, chunk_shape=info.chunk)
+            entry.update(dtype=info.dtype.name, chunk_shape=info.chunk or info.shape)
     return json.dumps(manifest, indent=2).encode()

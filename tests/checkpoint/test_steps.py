@@ -203,3 +203,142 @@ def test_a_stray_safetensors_file_hides_no_step(tmp_path, capsys):
         checkpoint.save(stray, weights(9))
     with pytest.warns(UserWarning, match="avg_5.safetensors passed over"):
         assert list(checkpoint.steps("folders")) == list(checkpoint.steps(".")) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("names", "steps"),
+    [
+        ("seed0_step100 seed0_step150", [100, 150]),
+        ("step100_tokens0.5B step200_tokens1B", [100, 200]),
+        ("1798301824_100 1798301999_200", [100, 200]),
+        ("2026-12-29_23-59-00_step100 2026-12-30_00-10-00_step200", [100, 200]),
+        ("20261229-2359_step100 20261230-0010_step200", [100, 200]),
+        ("step100_reward=-15 step200_reward=-30", [100, 200]),
+        ("step100_top1=73 step200_top1=71", [100, 200]),
+        ("step100_lr0.01 step200_lr0.001", [100, 200]),
+        ("step100_loss=3.5 step200_loss=nan", [100, 200]),
+        ("100steps_1epochs 200steps_1epochs", [100, 200]),
+        ("meanflow_100 meanflow_200", [100, 200]),
+        ("seed0_step100 seed1_step150", r"several series.*--match 'seed0_step\*'"),
+        ("step100_seed0 step150_seed1", "several series"),
+        ("stage1_step10000 stage2_step2000", "several series"),
+        ("cfg0_step100 cfg1_step150", "several series"),
+        ("lr0.1_step100 lr0.01_step200", "several series"),
+        ("pretrain_step100 pretrain_step200 finetune_step50", "several series"),
+        ("meanflow_100 meanflow_200 dit_100 dit_200", "several series"),
+        ("epoch1_step500 epoch2_step100", "unclear"),
+        ("2026-12-30_step100 2026-12-29_step200", "unclear"),
+    ],
+)
+def test_a_run_differs_only_in_progress_and_metrics(names, steps):
+    for name in names.split():
+        checkpoint.save(f"{name}.safetensors", weights(1))
+    if isinstance(steps, str):
+        with pytest.raises(ValueError, match=steps):
+            checkpoint.steps(".")
+    else:
+        assert list(checkpoint.steps(".")) == steps
+
+
+@pytest.mark.parametrize(
+    ("names", "message", "steps"),
+    [
+        ("m_1.npz m_2.npz gpt2.safetensors", "gpt2.safetensors passed over", [1, 2]),
+        ("mean_teacher_1.npz mean_teacher_2.npz t5.safetensors", "t5.safetensors passed", [1, 2]),
+        ("m_3_1500.npz m_4_2000.npz", "differ in several numbers", [1500, 2000]),
+        ("exp1.npz exp2.npz", "may be separate runs", [1, 2]),
+    ],
+)
+def test_a_guess_at_the_steps_is_a_doubt_that_match_settles(names, message, steps):
+    for name in names.split():
+        np.savez(name, **weights(1)) if name.endswith("npz") else checkpoint.save(name, weights(1))
+    with pytest.warns(UserWarning, match=f"{message}.*--match"):
+        assert list(checkpoint.steps(".")) == steps
+    assert list(checkpoint.steps(".", match="*.npz")) == steps
+
+
+def test_match_and_from(capsys):
+    for name in ("seed0_step1", "seed1_step2", "seed0_step3", "seed0_step5", "warmup_0"):
+        checkpoint.save(f"{name}.safetensors", weights(int(name[-1])))
+    assert list(checkpoint.steps(".", match="*")) == [0, 1, 2, 3, 5]
+    assert main("average . --match seed0_* --from 2 -o out".split()) == 0
+    assert checkpoint.load("out")["w"] == 4
+    for flags, message in [
+        ("--match seed9*", "No entry of . with a number in its name matches 'seed9*'"),
+        ("--match seed0* --until 0", "steps go from 1 to 5"),
+        ("--match seed0* --from 6", "--from 6 leaves no"),
+    ]:
+        assert main(["average", ".", "-o", "out", *flags.split()]) == 1
+        assert message in capsys.readouterr().err
+
+
+def test_an_empty_step_is_a_doubt_unless_it_is_the_newest(doubts):
+    for step in (1, 3, 4):
+        checkpoint.save(f"checkpoint-{step}/model.safetensors", weights(step))
+    pathlib.Path("checkpoint-5").mkdir()
+    assert list(checkpoint.steps(".")) == [1, 3, 4]
+    pathlib.Path("checkpoint-2").mkdir()
+    assert main("average . --last 2 -o out".split()) == 0
+    assert not doubts
+    assert main("average . --last 3 -o out".split()) == 0
+    assert "checkpoint-2 is passed over, since it holds no weights" in doubts.pop()
+
+
+def test_a_restarted_transformers_run(tmp_path, doubts):
+    file = by_trainer(tmp_path) / "checkpoint-31/trainer_state.json"
+    file.write_text(file.read_text().replace('"loss": -9', '"loss": -8'))
+    with pytest.warns(UserWarning, match="checkpoint-30 and .*31 are of different runs.*--until"):
+        checkpoint.steps(".")
+    assert main("average . --all -o out".split()) == 0
+    assert "loss at step 9 of -9 and of -8" in doubts.pop()
+    assert main("average . --until 30 -o out".split()) == 0
+
+
+def test_only_the_newest_step_needs_its_trainer_state(tmp_path):
+    (by_trainer(tmp_path) / "checkpoint-9/trainer_state.json").unlink()
+    assert list(checkpoint.steps(".")) == list(LOSSES)
+    pathlib.Path("checkpoint-31/trainer_state.json").unlink()
+    assert list(checkpoint.steps(".")) == [2, 9, 10, 30]
+
+
+def states(**steps):
+    for name, step in steps.items():
+        pathlib.Path(name).write_bytes(
+            serialization.to_bytes({"params": weights(step), "step": step})
+        )
+    return list(steps)
+
+
+def test_a_recorded_step_that_contradicts_the_names():
+    with pytest.warns(UserWarning, match="records step 900 and step_2 step 20"):
+        checkpoint.average(states(step_1=900, step_2=20))
+
+
+def test_the_order_that_was_given_is_kept_with_a_warning():
+    paths = states(step_100=100, step_80=80, step_90=90)
+    assert checkpoint.average(paths)["w"] == 90  # Here the order changes nothing.
+    with pytest.warns(UserWarning, match="step_90 is last, although step_100 is later"):
+        checkpoint.write_average("out", paths, format="same")
+    assert checkpoint.load("out", item="step") == 90
+
+
+@pytest.mark.parametrize(
+    "command", ["average RUN --all", "average RUN", "inspect RUN", "rebuild RUN --swa 1"]
+)
+def test_a_run_that_is_not_where_it_was_said_to_be(tmp_path, capsys, command):
+    saved(tmp_path / "job/checkpoints/1/items", weights(1))
+    output = [] if "inspect" in command else ["-o", "out"]
+    for run, message in (
+        ("job", "job/checkpoints does. Name that folder"),
+        ("gone", "There is no"),
+    ):
+        assert main([*command.replace("RUN", run).split(), *output]) == 1
+        assert message in capsys.readouterr().err
+
+
+def test_our_own_outputs_in_a_run_raise_no_doubt():
+    for step in (1, 3):
+        checkpoint.save(f"run/step_{step}.safetensors", weights(step))
+    for output in ("ema_last2/", "best_2.safetensors", "top2.npz", "orbax_2 --format orbax", "x"):
+        assert main(f"average run --all -o run/{output}".split()) == 0
+    assert checkpoint.load("run/x")["w"] == 2

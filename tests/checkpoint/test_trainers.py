@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+import tensorstore as ts
 
 from ema_jax import checkpoint, posthoc, schedules
 from ema_jax.cli import main
@@ -191,3 +192,40 @@ def test_kerass_orbax_callback():
     loaded = keras.saving.load_model(str(pathlib.Path("out").absolute()))
     chex.assert_trees_all_equal(loaded.get_weights(), mean(history))
     assert checkpoint.load("out/1").keys() == {"trainable_variables", "non_trainable_variables"}
+
+
+def levanters_arrays(step):
+    """Each array that the step's manifest lists, opened as Levanter opens it."""
+    found = {}
+    for entry in json.loads((step / "manifest.json").read_text())["arrays"]:
+        keys = {"driver": "ocdbt", "base": f"file://{step}/", "path": entry["path"]}
+        array = ts.open({"driver": "zarr3", "kvstore": keys}).result()
+        assert array.dtype.name == entry["dtype"]
+        assert list(array.chunk_layout.write_chunk.shape) == entry["chunk_shape"]
+        found[entry["path"]] = array.read().result()
+    return found
+
+
+def test_levanters_database():
+    before = [levanters_arrays(TRAINERS / f"levanter_ocdbt/step-{step}") for step in (2, 4)]
+    out = averaged("levanter_ocdbt", "run/step-4")
+    means = {key: x for key, x in mean(before).items() if key.startswith("model")}
+    chex.assert_trees_all_equal(levanters_arrays(out), before[1] | means, strict=True)
+    assert list(checkpoint.steps("run")) == [4]
+
+    name = "transformer/ln_f/weight"
+    cast = levanters_arrays(averaged("levanter_ocdbt", "cast", "--ema", "--dtype=bfloat16"))
+    expected = means[f"model_averaging/model/{name}"].astype("bfloat16")
+    np.testing.assert_array_equal(cast[f"model/{name}"], expected, strict=True)
+
+
+@pytest.mark.parametrize(
+    "trainer", ["maxtext", "tunix", "openpi", "big_vision", "levanter", "levanter_ocdbt"]
+)
+def test_a_known_trainer_raises_no_doubt(capsys, trainer):
+    commands = [["inspect"], ["average", "--all", "--format=same", "--dry-run"]]
+    if trainer != "openpi":  # It has two models, and only its user knows which to serve.
+        commands.append(["average", "--all", "--dry-run"])
+    for command in commands:
+        assert main([*command, str(TRAINERS / trainer), "--json"]) == 0
+        assert json.loads(capsys.readouterr().out)["doubts"] == []

@@ -312,7 +312,8 @@ def test_the_inspect_command(run, capsys):
     assert main(["inspect", str(run[0])]) == 0
     printed = capsys.readouterr().out
     assert "power(sigma_rel=0.05), power(sigma_rel=0.1)\n9 steps: 0, 20, 40," in printed
-    assert "2 averaged, 0 copied, 1 left out: 2,008 bytes" in printed
+    assert "(all) weights averaged 2 2,008" in " ".join(printed.split())
+    assert "mask left out" in printed
 
 
 def test_bad_input(run, tmp_path):
