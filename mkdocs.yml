@@ -4,6 +4,7 @@ nav:
   - schedules.md
   - wrappers.md
   - frameworks.md
+  - trainers.md
   - migrating.md
   - switching.md
   - checkpoints.md
