@@ -141,7 +141,7 @@ class Follower:
         run = list_run(self._run, self._match)
         steps = [each for each in run.steps if each.step >= self._start]
         self._check_has_not_gone_back(steps)
-        run.warn(self.state.step if self.state else self._start)
+        run.warn(math.nextafter(self.state.step, math.inf) if self.state else self._start)
         for index, each in enumerate(steps):
             if not each.finished or (self.state and each.step <= self.state.step):
                 continue

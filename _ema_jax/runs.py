@@ -276,8 +276,10 @@ def _choose_series(candidates: list[_Candidate], folder: Location) -> tuple[_Ser
     if any(len(series) > 1 for series in remaining):  # One stray model is no run.
         keep(lambda series: len(series) > 1 or is_labelled_as_a_step(_stem(series[0].name)))
     keep(lambda series: not conventions.OUTPUT_WORDS.match(series[0].name))
+    # The format that samples never have wins, but not with one file over a whole run.
     longest = max(map(len, remaining), default=0)
-    keep(lambda series: any(x.is_surely_a_model for x in series) and len(series) >= min(longest, 2))
+    if any(_has_a_sure_model(series) and len(series) >= min(longest, 2) for series in remaining):
+        keep(_has_a_sure_model)
 
     if len(remaining) > 1:
         first, second = (series[0].name for series in remaining[:2])
@@ -298,6 +300,10 @@ def _choose_series(candidates: list[_Candidate], folder: Location) -> tuple[_Ser
 def _glob(series: _Series) -> str:
     stem = _stem(series[0].name)
     return glob_for(stem, suffix=series[0].name.removeprefix(stem))
+
+
+def _has_a_sure_model(series: _Series) -> bool:
+    return any(each.is_surely_a_model for each in series)
 
 
 def _has_default_names(series: _Series) -> bool:

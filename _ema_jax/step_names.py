@@ -55,12 +55,9 @@ def pattern_of(name: str) -> str:
 
 def is_labelled_as_a_step(name: str) -> bool:
     """True for `step100`, `ckpt_3` and `100`, but not for `gpt2` or `best_3`."""
-    numbers = _numbers(name)
-    return (
-        name[:1].isdecimal()
-        or any(x.kind in ("step", "counter", "progress") for x in numbers)
-        or any(conventions.CHECKPOINT_WORDS.fullmatch(word) for word in conventions.words_in(name))
-    )
+    if name[:1].isdecimal() or any(x.kind in ("step", "counter") for x in _numbers(name)):
+        return True
+    return any(map(conventions.CHECKPOINT_WORDS.fullmatch, conventions.words_in(name)))
 
 
 def several_series(folder: Location, first: str, second: str, glob: str) -> ValueError:

@@ -1,8 +1,10 @@
 """Whole commands that average checkpoints, timed in turn.
 
-local    four bfloat16 models on disk. It needs 12 times their size in free space. mergekit is timed
+local    four bfloat16 models on disk. It needs 6 times their size in free space. mergekit is timed
          if `mergekit-yaml` is on the PATH.
+orbax    four float32 Orbax steps of 1 GB, with --format same.
 bucket   runs in an emulated bucket, with and without a delay for each request.
+follow   its time and memory, over few and many checkpoints.
 growth   the memory that many inputs of many arrays take.
 """
 
@@ -29,7 +31,7 @@ WIDTH, HIDDEN, WORDS = 2048, 5632, 32_000
 LAYERS = {1: 7, 4: 36}  # By a model's size in GB.
 DELAY, BANDWIDTH = 0.05, 100e6  # Seconds a request, and bytes a second on each connection.
 PYTHON = [sys.executable, "-c"]
-OURS = [*PYTHON, "import sys, ema_jax.cli; sys.exit(ema_jax.cli.main())"]
+OURS = [*PYTHON, "import sys, _ema_jax.cli; sys.exit(_ema_jax.cli.main())"]
 BARE = """
 import glob, os
 inputs = [open(name, "rb", 0) for name in glob.glob("hf/*/model.safetensors")]
@@ -39,11 +41,22 @@ with open("out", "wb", 0) as output:
         output.write(piece[:size])
     os.fsync(output.fileno())
 """
+BARE_FOLDERS = """
+import os, pathlib
+piece = memoryview(bytearray(1 << 22))
+with open("out", "wb", 0) as output:
+    for path in filter(os.path.isfile, sorted(pathlib.Path("orbax").rglob("*"))):
+        with open(path, "rb", 0) as file:
+            while size := file.readinto(piece):
+                if path.parts[1] == "3":
+                    output.write(piece[:size])
+    os.fsync(output.fileno())
+"""
 BY_HAND = """
 import os, jax, orbax.checkpoint as ocp
 with ocp.StandardCheckpointer() as checkpointer:
     trees = [checkpointer.restore(os.path.abspath(f"orbax/{step}")) for step in range(4)]
-    mean = jax.tree.map(lambda *x: (sum(y.astype("f4") for y in x) / 4).astype(x[0].dtype), *trees)
+    mean = jax.tree.map(lambda *x: sum(x) / 4, *trees)
     checkpointer.save(os.path.abspath("out"), mean)
 """
 # A process of its own, since a child's peak memory starts at its parent's.
@@ -89,45 +102,61 @@ def local(rounds: int, gigabytes: int) -> None:
     config = dict(architectures=["LlamaForCausalLM"], model_type="llama", vocab_size=WORDS)
     config |= dict(hidden_size=WIDTH, intermediate_size=HIDDEN, num_hidden_layers=LAYERS[gigabytes])
     folders = [os.path.abspath(f"hf/checkpoint-{step}") for step in range(4)]
-    with_orbax = gigabytes == 1  # By hand, it takes seven times a model's size in memory.
     for step, folder in enumerate(folders):
         tree = llama(LAYERS[gigabytes], step)
         save_safetensors(f"{folder}/model.safetensors", tree)
         pathlib.Path(folder, "config.json").write_text(json.dumps(config))
-        if with_orbax:
-            save_orbax(f"orbax/{step}", tree)
     models = [dict(model=folder, parameters={"weight": 1}) for folder in folders]
     merge = dict(models=models, merge_method="linear", dtype="bfloat16")
     pathlib.Path("merge.yaml").write_text(json.dumps(merge))
 
-    average = [*OURS, "average", "--all", "--output=out"]
-    commands = {
-        "Bare reading and writing": [*PYTHON, BARE],
-        "Our start-up": [*OURS, "--help"],
-        "Ours, safetensors": [*average, "hf"],
-    }
+    others = {}
     if shutil.which("mergekit-yaml"):
         os.environ["HF_HUB_OFFLINE"] = "1"  # mergekit would ask the hub about its inputs.
         options = ["--no-copy-tokenizer", "--quiet"]
-        commands["mergekit"] = ["mergekit-yaml", "merge.yaml", "out", *options]
-    if with_orbax:
-        commands["Ours, Orbax"] = [*average, "orbax", "--format=same"]
-        commands["Orbax and jax.tree.map"] = [*PYTHON, BY_HAND]
+        others["mergekit"] = ["mergekit-yaml", "merge.yaml", "out", *options]
+    compare(["hf"], BARE, others, rounds)
+
+
+def orbax(rounds: int) -> None:
+    for step in range(4):
+        rng = np.random.default_rng(step)
+        tree = {f"w{n}": rng.standard_normal((4096, 4096), "f4") * 0.02 for n in range(15)}
+        save_orbax(f"orbax/{step}", tree)
+    others = {"Orbax and jax.tree.map": [*PYTHON, BY_HAND]}
+    compare(["orbax", "--format=same"], BARE_FOLDERS, others, rounds)
+
+
+def compare(flags: list[str], bare: str, others: dict[str, list[str]], rounds: int) -> None:
+    commands = {
+        "Bare reading and writing": [*PYTHON, bare],
+        "Our start-up": [*OURS, "--help"],
+        "Ours": [*OURS, "average", "--all", "--output=out", *flags],
+        **others,
+    }
+    measured(commands["Bare reading and writing"])  # So that all start from a warm page cache.
     runs = np.array([[measured(command) for command in commands.values()] for _ in range(rounds)])
     seconds = dict(zip(commands, runs[:, :, 0].T, strict=True))
     rows = zip(commands, np.median(runs[:, :, 0], 0), runs[:, :, 1].max(0) / 1e9, strict=True)
     print_table(
-        ("Command", "Seconds", "Peak GB"), [(x, f"{s:.1f}", f"{m:.2f}") for x, s, m in rows]
+        ("Command", "Seconds", "Peak GB"), [(x, f"{s:.2f}", f"{m:.2f}") for x, s, m in rows]
     )
-
-    ours = seconds["Ours, safetensors"]
-    work = ours - seconds["Our start-up"]
+    work = seconds["Ours"] - seconds["Our start-up"]
     print("Without start-up / bare:", ratio(work, seconds["Bare reading and writing"]))
-    if "mergekit" in seconds:
-        print("Ours / mergekit:", ratio(ours, seconds["mergekit"]))
-    if with_orbax:
-        by_hand = seconds["Orbax and jax.tree.map"]
-        print("Orbax, ours / by hand:", ratio(seconds["Ours, Orbax"], by_hand))
+    for name in others:
+        print(f"Ours / {name}:", ratio(seconds["Ours"], seconds[name]))
+
+
+def follow() -> None:
+    rows = []
+    tree = {f"w{n}": np.full(1 << 18, n, jnp.bfloat16) for n in range(8)}
+    for count in (25, 200):
+        for step in range(count):
+            save_safetensors(f"{count}/checkpoint-{step}/model.safetensors", tree)
+        start_up, _ = measured([*OURS, "--help"])
+        seconds, peak = measured([*OURS, "follow", str(count), "--once", "--output=out"])
+        rows.append((count, f"{(seconds - start_up) / count * 1e3:.0f}", f"{peak / 1e9:.3f}"))
+    print_table(("Checkpoints of 4 MB", "Milliseconds for each", "Peak GB"), rows)
 
 
 def bucket(rounds: int) -> None:
@@ -190,7 +219,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("part", choices=["local", "bucket", "growth"])
+    parser.add_argument("part", choices=["local", "orbax", "bucket", "follow", "growth"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--gigabytes", type=int, choices=LAYERS, default=1, help="of one model")
     parser.add_argument("--beside-emulator", action="store_true", help=argparse.SUPPRESS)
@@ -201,6 +230,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         if arguments.part == "local":
             local(arguments.rounds, arguments.gigabytes)
+        elif arguments.part == "orbax":
+            orbax(arguments.rounds)
+        elif arguments.part == "follow":
+            follow()
         elif arguments.part == "growth":
             growth()
         else:

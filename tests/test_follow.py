@@ -141,6 +141,7 @@ def test_a_checkpoint_that_is_not_finite_is_skipped(doubts, bad, place):
 def test_a_checkpoint_that_vanishes_while_it_is_read(monkeypatch, doubts):
     for step in (1, 2, 3):
         save(step, step**2)
+        pathlib.Path(f"run/checkpoint-{step}/README.md").write_text("Not yet opened.")
     real = follow.write
 
     def after_rotation(prepare):
@@ -267,7 +268,7 @@ def test_beside_a_trainer_with_kills_of_both():
     name, found = kept()
     true = np.float64([weights(step) for step in range(1, STEPS + 1)]).mean(0)
     assert name == f"checkpoint-{STEPS}"
-    np.testing.assert_allclose(found, true, rtol=1e-6)
+    np.testing.assert_allclose(found, true, rtol=0, atol=3e-6)
 
 
 if __name__ == "__main__":

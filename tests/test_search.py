@@ -167,10 +167,10 @@ def test_every_format(name):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_the_command_too(number):
     flags = ["--eval", "sh -c 'sleep 600 & echo $! > started; mv started pid; wait' {}"]
-    with subprocess.Popen(
-        [*COMMAND, "search", "run", *flags, "--mode=min", "-o", "best/"],
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+    # A job in the background of a shell inherits an ignored SIGINT.
+    program = f"import signal; signal.signal(2, signal.default_int_handler); {COMMAND[-1]}"
+    command = [*COMMAND[:-1], program, "search", "run", *flags, "--mode=min", "-o", "best/"]
+    with subprocess.Popen(command) as process:
         while not os.path.exists("pid"):
             assert process.poll() is None
             time.sleep(0.01)

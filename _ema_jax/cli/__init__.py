@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from _ema_jax.cli.arguments import parse_arguments
 from _ema_jax.cli.report import CommandError, to_json
+from _ema_jax.mix.jobs import keep_freed_memory
 from _ema_jax.text import printable
 
 # The commands that need JAX are imported only when they are run.
@@ -26,6 +27,8 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
     arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
+    if argv is None and arguments.command in ("average", "rebuild"):  # The process is ours.
+        keep_freed_memory()
     as_json = getattr(arguments, "json", False)
     # These two show the doubts as part of the decision.
     lists_doubts = arguments.command == "inspect" or getattr(arguments, "dry_run", False)

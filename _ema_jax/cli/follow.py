@@ -60,4 +60,4 @@ def _holdings(follower: Follower, folder: Location) -> str:
     state = follower.state
     if state is None:
         return f"{folder} holds no average yet."
-    return f"{folder / state.name} is the average of {state.checkpoints}, from step {state.first_step}."
+    return f"{folder / state.name} averages {state.checkpoints}, from step {state.first_step}."

@@ -163,10 +163,8 @@ class _Search:
         if candidate is BASELINE:
             path = printable(self.inputs[-1].path)
             raise CommandError(f"--eval failed on the baseline, made from {path}: {text}")
-        first, *rest = text.splitlines()
-        warn(
-            f"The candidate {candidate.name!r} failed: {' '.join([first, *map(str.strip, rest[-1:])])}"
-        )
+        cause, *stderr = text.splitlines()
+        warn(" ".join([f"The candidate {candidate.name!r} failed: {cause}", *stderr[-1:]]))
 
     def _evaluate(self, candidate: Candidate, path: Location) -> float:
         named = f"{path}/" if names_a_folder(self.request.output or "") else path

@@ -167,8 +167,11 @@ class OrbaxStep(FolderOfFormats):
 
     def write(self, draft: Draft, result: Result, template: Any) -> None:
         side_files = _write_step_file(draft, result, template)
+        # Orbax's own commit files hold the path that it saved to, which is not for a reader.
+        marks = [x for x in side_files if x.endswith(f"/{conventions.ORBAX_COMMIT_FILE}")]
+        side_files = {name: span for name, span in side_files.items() if name not in marks}
         super().write(draft, result, dataclasses.replace(template, side_files=side_files))
-        (draft / conventions.ORBAX_COMMIT_FILE).write(_COMMIT_TEXT)
+        draft.write_in(dict.fromkeys([*marks, conventions.ORBAX_COMMIT_FILE], _COMMIT_TEXT))
 
 
 def _items(step: Folder) -> dict[str, Folder]:

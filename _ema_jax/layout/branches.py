@@ -203,9 +203,21 @@ class Mirrors:
             for other in self.holding(needed):
                 taken = [model, *(each for each, _ in found)]
                 overlaps = any(other.lies_in(each) or each.lies_in(other) for each in taken)
-                if not overlaps and has_leaves(weights, other.floats):
+                if (
+                    not overlaps
+                    and has_leaves(weights, other.floats)
+                    and _may_be_a_copy(other, weights)
+                ):
                     found.append((other, weights))
         return found
+
+
+def _may_be_a_copy(copy: Branch, weights: Branch) -> bool:
+    """Any two arrays may have one shape, so a single one needs a name such as `ema_params` too."""
+    if weights.children or shared_words(copy, weights):
+        return True
+    words = conventions.words_in(copy.key)
+    return bool(words & conventions.WEIGHT_WORDS) or words <= conventions.AVERAGE_WORDS
 
 
 def has_leaves(branch: Branch, floats: Mapping[Path, Branch]) -> bool:

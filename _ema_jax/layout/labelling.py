@@ -322,7 +322,7 @@ class _Labeller:
         return not is_one_layer or len(siblings) <= 2
 
     def _label_own_statistics(self) -> None:
-        """Those of `TrainState` and `nnx.Optimizer`, which may hold only some of the collections."""
+        """Those of `TrainState` and `nnx.Optimizer`, which may lack some of the collections."""
         holders = {node for average in self._averages for node in average.branch.ancestors()}
         for holder in holders:
             if branch := holder.children.get("ema_collections"):

@@ -1,6 +1,8 @@
 """Cutting a leaf into jobs, and running them within a budget of memory."""
 
+import ctypes
 import math
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
@@ -15,7 +17,7 @@ from _ema_jax.text import Progress
 
 BUDGET = 192 << 20  # Bytes, beside the most `chunk_bytes` that one job has.
 _WORTH_THREADS = 1 << 23  # Bytes.
-PIECE = 1 << 19  # Elements. Fewer, and the threads spend their time waiting for Python's lock.
+PIECE = 1 << 20  # Elements. Fewer, and the threads spend their time waiting for Python's lock.
 _FLOAT64_BYTES = 8
 _MOST_INPUTS_AT_ONCE = 8
 _COPIES_ON_ARRIVAL = 2  # What is read exists twice for a moment: as it came, and as an array.
@@ -43,7 +45,12 @@ class Cutting(NamedTuple):
 
 
 def cut(
-    result: ArrayType, inputs: Sequence[Leaf], row_count: int, block: Shape | None, is_remote: bool
+    result: ArrayType,
+    inputs: Sequence[Leaf],
+    row_count: int,
+    block: Shape | None,
+    is_remote: bool,
+    must_hold_inputs: bool = False,
 ) -> Cutting:
     """Cuts a leaf along the inputs' chunks, and along `block`, the shape of the output's.
 
@@ -73,12 +80,13 @@ def cut(
     in_transit = inputs_at_once * max(cell_bytes, largest_chunk)
     bytes_if_held = len(inputs) * cell_bytes + in_transit + sum_itemsize * math.prod(piece)
     bytes_in_one_pass = inputs_at_once * cell_bytes + in_transit + sum_itemsize * math.prod(cell)
+    holds_inputs = must_hold_inputs or bytes_if_held < bytes_in_one_pass
     return Cutting(
         cell,
         piece,
-        holds_inputs=bytes_if_held < bytes_in_one_pass,
+        holds_inputs=holds_inputs,
         inputs_at_once=inputs_at_once,
-        memory=min(bytes_if_held, bytes_in_one_pass),
+        memory=bytes_if_held if holds_inputs else bytes_in_one_pass,
         chunk_bytes=sum(chunk_sizes),
     )
 
@@ -149,3 +157,14 @@ def run_jobs(
             running[pool.submit(job.run)] = job
         while running:
             finish_some()
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse blocks of over 32 MB too, such as Orbax's chunks, until the process ends.
+
+    It would map each one anew, and the page faults take as long as all else. See M_MMAP_MAX,
+    M_ARENA_MAX and M_TRIM_THRESHOLD in https://man7.org/linux/man-pages/man3/mallopt.3.html
+    """
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        for option, value in ((-4, 0), (-8, 1), (-1, 1 << 30)):
+            mallopt(option, value)

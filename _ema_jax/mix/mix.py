@@ -8,10 +8,11 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from _ema_jax.dtypes import DType, decoded
+from _ema_jax.dtypes import BFLOAT16, DType, decoded
 from _ema_jax.io.drafts import Share
 from _ema_jax.io.locations import is_remote
 from _ema_jax.io.threads import each_of
+from _ema_jax.mix.bfloat16 import MOST_INPUTS
 from _ema_jax.mix.jobs import Cutting, Job, cut, run_jobs
 from _ema_jax.mix.leaves import ArrayType, Bundle, Leaf, Source, read_together
 from _ema_jax.mix.slices import (
@@ -25,7 +26,7 @@ from _ema_jax.mix.slices import (
     tiles,
     whole,
 )
-from _ema_jax.mix.sums import Inputs, Refused, weighted_sums
+from _ema_jax.mix.sums import Inputs, Refused, mean_of_bfloat16, weighted_sums
 from _ema_jax.paths import Path, name_of, some_names
 from _ema_jax.text import Progress, warn
 
@@ -172,9 +173,6 @@ class Mix:
         is_common = all(path in source.leaves for source in self.sources)
         return self._all_terms["common" if is_common else "spare"]
 
-    def _cut(self, result: ArrayType, inputs: Sequence[Leaf], block: Shape | None) -> Cutting:
-        return cut(result, inputs, len(self.rows), block, self._is_remote)
-
     def _jobs(
         self, regions: Mapping[Path, Sequence[Slice]], sink: Sink, blocks: Mapping[Path, Shape]
     ) -> Iterator[Job]:
@@ -195,7 +193,8 @@ class Mix:
     ) -> Iterator[Job]:
         """One job for each cell that is wanted, however many of the wanted slices it serves."""
         inputs = [source.leaves[path] for source in self._terms(path).sources]
-        cutting = self._cut(self.types[path], inputs, block)
+        must_hold = self._is_mean_of_bfloat16(path)
+        cutting = cut(self.types[path], inputs, len(self.rows), block, self._is_remote, must_hold)
         for cell in tiles(enclosing(parts), cutting.cell):
             wanted = [
                 each for each in (intersection(cell, part) for part in parts) if size_of(each)
@@ -239,7 +238,16 @@ class Mix:
             values = next(inputs())
             is_finite = not self.is_summed(path) or bool(np.isfinite(decoded(values)).all())
             return [values] * len(self.rows), is_finite
+        if self._is_mean_of_bfloat16(path):
+            return mean_of_bfloat16(list(inputs()))
         return weighted_sums(inputs, columns, dtype, are_variances=path in self.variances)
+
+    def _is_mean_of_bfloat16(self, path: Path) -> bool:
+        sources, columns = self._terms(path)
+        if not 1 < len(sources) <= MOST_INPUTS or self.types[path].dtype != BFLOAT16:
+            return False
+        is_plain = columns.shape[1] == 1 and (columns == 1 / len(sources)).all()
+        return bool(is_plain) and all(each.leaves[path].dtype == BFLOAT16 for each in sources)
 
     def _bundles(self, paths: Iterable[Path]) -> Iterator[list[Path]]:
         """Groups of small leaves that can be summed as if they were one."""
@@ -265,7 +273,7 @@ class Mix:
         sources = self._terms(paths[0]).sources
         inputs = [Bundle([source.leaves[path] for path in paths]) for source in sources]
         flat = ArrayType(inputs[0].shape, self.types[paths[0]].dtype)
-        cutting = self._cut(flat, inputs, flat.shape)
+        cutting = cut(flat, inputs, len(self.rows), flat.shape, self._is_remote)
         run = functools.partial(self._sum_bundle, paths, inputs, cutting, sink)
         return Job(run, cutting.memory, 0, flat.nbytes)
 

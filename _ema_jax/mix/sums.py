@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from _ema_jax.dtypes import BFLOAT16, FLOAT32, DType, decoded, encoded
+from _ema_jax.mix.bfloat16 import plain_mean, round_to_high_half
 
 Inputs: TypeAlias = Callable[[], Iterator[np.ndarray]]  # Reads each input's flat values, in turn.
 
@@ -51,12 +52,25 @@ def weighted_sums(
     return results, not needs_second_reading
 
 
+@np.errstate(invalid="ignore", over="ignore")
+def mean_of_bfloat16(inputs: list[np.ndarray]) -> tuple[list[np.ndarray], bool]:
+    """`weighted_sums` for a plain mean of bfloat16 values that are all in memory, but quicker."""
+    result, doubtful = plain_mean(inputs)
+    if not doubtful.size:
+        return [result], True
+    rest = [values[doubtful] for values in inputs]
+    columns = np.full((len(inputs), 1), 1 / len(inputs))
+    (exact,), is_finite = weighted_sums(rest.__iter__, columns, BFLOAT16, are_variances=False)
+    result[doubtful] = exact
+    return [result], is_finite
+
+
 def _rounded(total: np.ndarray, dtype: DType) -> np.ndarray:
     """Rounds finite numbers. For bfloat16 that is to the nearest even, on the bits of a float32."""
     if dtype != BFLOAT16:
         return encoded(total, dtype)
     bits = total.view(np.uint32)
-    bits += ((bits >> 16) & 1) + 0x7FFF
+    round_to_high_half(bits, np.empty_like(bits))
     return (bits >> 16).astype(np.uint16)
 
 

@@ -61,7 +61,8 @@ def run(arguments: argparse.Namespace) -> Report | None:
         return None
     facts = recipe.summary["rebuild"]
     error = float(recipe.metadata["error"])
-    what = f": {from_config(facts['schedule'])} at step {facts['step']:,}, with an error of {error:.2g}"
+    target = from_config(facts["schedule"])
+    what = f": {target} at step {facts['step']:,}, with an error of {error:.2g}"
     fields, lines = recipe_report(recipe, arguments, what)
     if masked := recipe.mix.last.masked:
         lines.append(f"The run's mask left out {len(masked)} leaves or subtrees.")

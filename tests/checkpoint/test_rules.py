@@ -124,7 +124,7 @@ def every_optimizer():
     )
     known |= dict.fromkeys(["noise_multiplier", "slow_step_size", "max_norm", "step_size"], 0.1)
     known |= dict.fromkeys(["max_consecutive_errors", "sync_period", "every_k_schedule"], 2)
-    known |= dict(max_backtracking_steps=2, max_linesearch_steps=2, key=jax.random.PRNGKey(0))
+    known |= dict(max_backtracking_steps=2, max_linesearch_steps=2, key=jax.random.key(0))
     known |= dict(mask={"dense": True, "head": False}, should_transform_fn=bool)
     known |= dict(transforms={"a": inner, "b": optax.sgd(0.1, 0.9)})
     known |= dict(param_labels={"dense": "a", "head": "b"})
@@ -402,7 +402,7 @@ def test_use_ema_in_kerass_orbax_checkpoints(tmp_path):
 
 
 def test_only_a_files_exact_name_drops_it():
-    kept = {name: "x" for name in ("sampler.py", "scheduler.json", "optimizer.md", "scaler_1.txt")}
+    kept = dict.fromkeys(("sampler.py", "scheduler.json", "optimizer.md", "scaler_1.txt"), "x")
     paths = pair(
         lambda n: {"model.safetensors": n, "sampler.safetensors": n, "sampler.bin": "x", **kept}
     )

@@ -201,7 +201,7 @@ def levanters_arrays(step):
         keys = {"driver": "ocdbt", "base": f"file://{step}/", "path": entry["path"]}
         array = ts.open({"driver": "zarr3", "kvstore": keys}).result()
         assert array.dtype.name == entry["dtype"]
-        assert list(array.chunk_layout.write_chunk.shape) == entry["chunk_shape"]
+        assert list(array.chunk_layout.write_chunk.shape or ()) == entry["chunk_shape"]
         found[entry["path"]] = array.read().result()
     return found
 

@@ -1,11 +1,13 @@
 """No silently wrong model: the mix's rules, and the refusals before it."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from _ema_jax.formats.packed import Packed
-from _ema_jax.mix import sums
+from _ema_jax.mix import bfloat16, sums
 from ema_jax import checkpoint, posthoc
 
 
@@ -181,3 +183,17 @@ def test_a_soup_reads_each_model_a_few_times(monkeypatch):
     for count, tried in enumerate(seen[20:], 2):
         np.testing.assert_allclose(tried, values[:count].mean(0, float), rtol=1e-7)
     np.testing.assert_array_equal(soup.params["w"], seen[-1])
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 5, 7, 16, 17])
+def test_a_mean_of_bfloat16_has_the_bits_of_a_sum_in_float64(monkeypatch, count):
+    """Every finite value meets others that are up to 20 binades away, of either sign."""
+    monkeypatch.setattr(bfloat16, "_BLOCK", 1000)
+    rng = np.random.default_rng(count)
+    first = np.tile(np.arange(0x7F80), 5)[:-1]  # An odd number of them.
+    offsets = rng.integers(-20 * 128, 1, (count, first.size)) // rng.choice([1, 64], first.size)
+    signs = rng.integers(2, size=offsets.shape) << 15
+    arrays = (np.maximum(first + offsets, 0) | signs).astype(np.uint16).view(jnp.bfloat16)
+    total = functools.reduce(np.add, arrays.astype(np.float64))
+    expected = (total * (1 / count)).astype(np.float32).astype(jnp.bfloat16)
+    np.testing.assert_array_equal(averaged(*arrays).view(np.uint16), expected.view(np.uint16))
