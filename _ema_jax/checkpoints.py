@@ -79,13 +79,7 @@ class Checkpoint:
         for part in self.stored.walk():
             if not part.prefix and part.stored.metadata.get("step", "").isdecimal():
                 return int(part.stored.metadata["step"])
-        counters = [
-            self.stored.leaves[array.stored_path]
-            for group in self.layout.groups
-            for array in group.arrays
-            if array.key == "step" and array.is_counter and len(array.path) < 3
-        ]
-        steps = {counter.read().item() for counter in counters}
+        steps = {self.stored.leaves[path].read().item() for path in self.layout.step_counters}
         return steps.pop() if len(steps) == 1 and min(steps) >= 0 else None
 
     def _branch(self, item: str) -> Branch | None:

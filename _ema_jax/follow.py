@@ -59,6 +59,8 @@ class State(NamedTuple):
     steps_listed: int
     checksum: int
     losses: dict[str, str] | None
+    # A checksum of the names and sizes in its step, once that is whole.
+    contents: int | None = None
 
     @property
     def average_file(self) -> str:
@@ -189,7 +191,7 @@ class Follower:
             differing = [x for x in self._options if content["options"][x] != self._options[x]]
         except (LookupError, TypeError) as error:
             raise ValueError(f"{file} is damaged ({error!r}). Restore it from a copy.") from None
-        if differing:
+        if differing and (self.state or following):
             name = differing[0]
             raise ValueError(
                 f"{self._folder} began with --{name} {content['options'][name]!r}, and this is "
@@ -208,14 +210,21 @@ class Follower:
         """Moves on to the next state if its step has appeared, and otherwise drops it."""
         step = self._folder / following.name
         clear_up(step)
-        if exists(step):
+        if exists(step) and exists(self._folder / following.average_file):
             if self.state is not None:
-                remove(self._folder / self.state.name)
+                self._remove_step(self.state)
                 remove(self._folder / self.state.average_file)
-            self.state = following
+            self.state = following._replace(contents=_contents_of(step))
         else:
             remove(self._folder / following.average_file)
         self._save()
+
+    def _remove_step(self, state: State) -> None:
+        step = self._folder / state.name
+        if _contents_of(step) in (None, state.contents):
+            remove(step)
+        else:
+            warn(f"{step} stays, since it has changed since it was written. Remove it yourself.")
 
     def _check_has_not_gone_back(self, steps: list[Step]) -> None:
         state = self.state
@@ -370,6 +379,19 @@ def _version_of(path: Location) -> object:
     if isinstance(entry, Folder):
         return fingerprint(entry.all_files())
     return entry and (entry.size, entry.version)
+
+
+def _contents_of(path: Location) -> int | None:
+    entry = entry_at(path)
+    if entry is None:
+        return None
+    files = entry.all_files() if isinstance(entry, Folder) else {"": entry}
+    sizes = [
+        (x, file.size)
+        for x, file in files.items()
+        if x.rpartition("/")[2] not in conventions.CLUTTER
+    ]
+    return zlib.crc32(json.dumps(sorted(sizes)).encode())
 
 
 def _checksum(checkpoint: Checkpoint) -> int:

@@ -181,7 +181,7 @@ def is_run(folder: Folder) -> bool:
 def run_at(path: Location, match: str | None = None) -> Run | None:
     """The run in this folder, if it is one, even with a final model beside its steps."""
     folder = Folder(path)
-    if match is None and not (_has_named_steps(folder) or is_run(folder)):
+    if match is None and not (_has_named_steps(folder) or is_run(folder) or _has_a_series(folder)):
         return None
     run = list_run(path, match)
     if match is not None and not run.finished:
@@ -220,6 +220,20 @@ def _stem(name: str) -> str:
 
 def _has_named_steps(folder: Folder) -> bool:
     return any(_candidates(folder, [name]) for name in folder.visible if is_step_name(name))
+
+
+def _has_a_series(folder: Folder) -> bool:
+    """Whether it is a run with other files in it, such as our outputs, and has no own model."""
+    is_marked = any(x in conventions.FILES_OF_ONE_CHECKPOINT for x in folder.visible)
+    if (
+        is_marked
+        or is_step_name(folder.path.name)
+        or any(map(conventions.has_main_stem, folder.visible))
+    ):
+        return False
+    with contextlib.suppress(ValueError, FileNotFoundError):
+        return len(list_run(folder.path).finished) > 1
+    return False
 
 
 def _numbered(folder: Folder) -> list[str]:

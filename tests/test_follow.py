@@ -189,6 +189,16 @@ def test_what_would_make_the_average_wrong_is_refused(capsys, change, flags, mes
     assert load_file("kept/checkpoint-3/model.safetensors")["w"] == 2.5
 
 
+def test_an_earlier_step_that_someone_has_added_to_stays(doubts):
+    save(1, 1)
+    assert once() == 0
+    pathlib.Path("kept/checkpoint-1/results.txt").write_text("theirs")
+    save(3, 3)
+    assert once() == 0 and "checkpoint-1 stays" in doubts.pop()
+    assert os.path.exists("kept/checkpoint-1/results.txt")
+    assert load_file("kept/checkpoint-3/model.safetensors")["w"] == 2
+
+
 def test_a_folder_that_it_did_not_make_is_refused(capsys):
     save(1)
     os.makedirs("kept/checkpoint-0")

@@ -163,7 +163,7 @@ def temporary_folder() -> Iterator[pathlib.Path]:
     """A folder in TMPDIR, which the next one clears if its process is killed."""
     owner = os.getuid() if hasattr(os, "getuid") else ""
     with local_draft(pathlib.Path(tempfile.gettempdir(), f"uploads{owner}")) as folder:
-        (folder / "files").mkdir()
+        (folder / "files").mkdir(0o700)  # Other users share TMPDIR.
         yield folder / "files"
 
 

@@ -132,6 +132,14 @@ class Layout:
         return {array.stored_path: group for group in self.groups for array in group.arrays}
 
     @functools.cached_property
+    def step_counters(self) -> list[Path]:
+        """The stored leaves, at or near the top, in which a trainer counts its steps."""
+        arrays = self.root.arrays.values()
+        return [
+            x.stored_path for x in arrays if x.key == "step" and x.is_counter and len(x.path) < 3
+        ]
+
+    @functools.cached_property
     def averaged(self) -> set[Path]:
         """The stored leaves that an average of whole checkpoints sums."""
         return {array.stored_path for group in self.groups for array in group.averaged}

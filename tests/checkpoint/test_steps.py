@@ -336,9 +336,13 @@ def test_a_run_that_is_not_where_it_was_said_to_be(tmp_path, capsys, command):
         assert message in capsys.readouterr().err
 
 
-def test_our_own_outputs_in_a_run_raise_no_doubt():
+def test_our_own_outputs_in_a_run_raise_no_doubt(capsys):
     for step in (1, 3):
-        checkpoint.save(f"run/step_{step}.safetensors", weights(step))
+        checkpoint.save(f"run/unet_{step}.safetensors", weights(step))
     for output in ("ema_last2/", "best_2.safetensors", "top2.npz", "orbax_2 --format orbax", "x"):
         assert main(f"average run --all -o run/{output}".split()) == 0
     assert checkpoint.load("run/x")["w"] == 2
+    capsys.readouterr()
+    assert main("inspect run --json".split()) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert ([each["step"] for each in found["steps"]], found["doubts"]) == ([1, 3], [])

@@ -11,7 +11,7 @@ from tests.reference import float64_average
 DECAYS = [0.0, 1.0, 0.5, 1.0, 0.75]
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "rocm", "tpu"])
 @pytest.mark.parametrize("every", [1, 2])
 def test_each_way_gives_the_average(monkeypatch, platform, every):
     def chosen(**ways):
