@@ -1,23 +1,28 @@
 site_name: ema_jax
 nav:
-  - index.md
-  - schedules.md
-  - wrappers.md
-  - frameworks.md
-  - trainers.md
-  - migrating.md
-  - switching.md
-  - checkpoints.md
-  - averaging.md
-  - formats.md
-  - large-runs.md
-  - scale.md
-  - posthoc.md
-  - porting.md
-  - evidence.md
-  - benchmarks.md
-  - api.md
-  - architecture.md
+  - While you train:
+      - index.md
+      - schedules.md
+      - frameworks.md
+      - keras.md
+      - trainers.md
+      - migrating.md
+      - checkpoints.md
+      - scale.md
+  - From checkpoints:
+      - averaging.md
+      - posthoc.md
+      - large-runs.md
+  - Reference:
+      - rules.md
+      - formats.md
+      - wrappers.md
+      - porting.md
+      - api.md
+  - Background:
+      - evidence.md
+      - benchmarks.md
+      - architecture.md
 theme: readthedocs
 validation:
   anchors: warn

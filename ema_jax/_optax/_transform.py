@@ -193,8 +193,8 @@ def _warn_if_on_device(state: ParamsEmaState) -> None:
                 f"This average has offload=True, but its leaf {name_of(path)!r} arrived in device "
                 "memory. If the step's `out_shardings` come from jax.eval_shape, it stays there: "
                 "give the average's shardings `.with_memory_kind('pinned_host')`, as the manual's "
-                "page 'Scale and precision' shows. If the state was just restored, place it with "
-                "`opt_state = ema_jax.migrate(opt_state, tx, params)`."
+                "page 'Memory, sharding and precision' shows. If the state was just restored, "
+                "place it with `opt_state = ema_jax.migrate(opt_state, tx, params)`."
             )
             return
 
