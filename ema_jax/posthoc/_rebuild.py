@@ -25,6 +25,7 @@ from ema_jax.posthoc._runs import Run, open_run
 from ema_jax.schedules import (
     Decay,
     Schedule,
+    constant,
     debiased,
     dynamic,
     inverse_power,
@@ -172,11 +173,13 @@ def _error_of_unknown_start(
 def _unknown_start_warning(run: Run, target: Schedule, stated: float, error: float) -> str:
     decay = next(filter(None, run.foreign.values()), 0.999)
     example = json.dumps(to_config(shifted(1, dynamic(decay))))
+    flat = json.dumps(to_config(constant(decay)))
     return (
         f"{target} {_fit.OUT_OF_REACH} if the tracked average had another schedule: its error is "
         f"then up to {error:.2g}, and not {stated:.2g}. Nothing records how that average began, "
         "and most libraries warm theirs up. Give its whole schedule, as `ema_jax.presets` has it: "
-        f"for Kauldron's default, tracked=presets.kauldron({decay}) or --tracked '{example}'."
+        f"for Kauldron's default, tracked=presets.kauldron({decay}) or --tracked '{example}'. "
+        f"If it was flat from the start, say so: tracked=schedules.constant({decay}) or '{flat}'."
     )
 
 

@@ -1,8 +1,11 @@
 """Rebuilding from a run's ordinary checkpoints."""
 
 import pickle
+import re
+import warnings
 
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -11,7 +14,7 @@ import pytest
 from flax import nnx, serialization
 
 import ema_jax
-from ema_jax import checkpoint
+from ema_jax import checkpoint, presets
 from ema_jax.cli import main
 from ema_jax.posthoc import Tracker, rebuild, sweep
 from ema_jax.schedules import constant, power, start_at, step_weights, uniform
@@ -150,3 +153,69 @@ def test_like_may_be_a_whole_nnx_model(tmp_path):
         assert sweep(tmp_path, [power(0.1)], len, like=nnx.state(model)).scores == len(expected)
     nnx.update(model, rebuild(tmp_path, power(0.1), like=nnx.state(model, nnx.Param)).params)
     chex.assert_trees_all_equal(nnx.state(model), expected)
+
+
+FOREIGN = {
+    "diffusers": presets.diffusers(0.999, use_ema_warmup=True),
+    "ema_pytorch": presets.ema_pytorch(0.999),
+    "haiku": presets.haiku(0.999),
+    "haiku from zero": presets.haiku(0.999, zero_debias=False),
+    "kauldron": presets.kauldron(0.999),
+    "kauldron flat": presets.kauldron(0.999, debias=False),
+    "keras": presets.keras(0.999),
+    "keras_callback": presets.keras_callback(0.999),
+    "prototype": presets.prototype(0.999),
+    "tf_ema": presets.tf_ema(0.999, num_updates=True),
+    "tfa_moving_average": presets.tfa_moving_average(0.999, start_step=500),
+    "tfa_swa": presets.tfa_swa(),
+    "timm": presets.timm(0.999, update_after_step=1000),
+    "torch_averaged_model": presets.torch_averaged_model(0.999),
+}
+
+
+def record_foreign(folder, tx):
+    """4,000 steps that fall towards an optimum and then wander. Gives the error of a rebuild."""
+    rng = np.random.default_rng(0)
+    start, optimum = rng.normal(size=(2, 200))
+    walk = rng.normal(0, 0.002, (4001, 200)).cumsum(0)
+    path = np.float32(optimum + (start - optimum) * np.exp(-np.arange(4001) / 300)[:, None] + walk)
+
+    def step(state, pair):
+        state = tx.update(pair[1] - pair[0], state, pair[0])[1]
+        return state, ema_jax.ema_params(state)
+
+    _, averages = jax.lax.scan(step, tx.init(path[0]), (path[:-1], path[1:]))
+    for done in range(250, 4001, 250):
+        tree = dict(step=done, params={"w": path[done]}, ema={"w": np.asarray(averages[done - 1])})
+        (folder / f"step_{done}").write_bytes(serialization.to_bytes(tree))
+    true = step_weights(0.995, 4000) @ path
+    return lambda params: np.linalg.norm(params["w"] - true) / np.linalg.norm(path[-1] - true)
+
+
+def test_every_preset_is_tried():
+    assert {name.split()[0] for name in FOREIGN} == set(presets.__all__)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FOREIGN)
+def test_the_error_covers_how_a_foreign_average_began(tmp_path, name):
+    error_of = record_foreign(tmp_path, FOREIGN[name])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        params, error = rebuild(tmp_path, 0.995, tracked=0.999)
+    assert error_of(params) < 2 * error
+    assert any("Nothing records how that average began" in str(x.message) for x in caught)
+    if name not in ("haiku from zero", "prototype"):  # No schedule can say that it began from zero.
+        with warnings.catch_warnings(action="ignore"):
+            params, error = rebuild(tmp_path, 0.995, tracked=FOREIGN[name])
+        assert error_of(params) < 2 * error < 1
+
+
+def test_the_warning_shows_the_flag_for_kauldrons_schedule(tmp_path, doubts):
+    error_of = record_foreign(tmp_path, FOREIGN["kauldron"])
+    command = ["rebuild", str(tmp_path), "--decay=0.995", "-o", str(tmp_path / "out")]
+    assert main([*command, "--tracked=0.999"]) == 0
+    assert error_of(checkpoint.load(tmp_path / "out")) > 1
+    (schedule,) = re.findall("--tracked '(.*?)'", doubts.pop())
+    assert main([*command, f"--tracked={schedule}"]) == 0
+    assert error_of(checkpoint.load(tmp_path / "out")) < 0.05
