@@ -11,6 +11,7 @@ from keras.callbacks import BackupAndRestore, EarlyStopping, ModelCheckpoint
 import ema_jax
 from ema_jax.keras import Ema
 from tests.keras_models import Counter, at, counting, counting_model, flat_average, interrupt, w
+from tests.reference import needs
 
 
 def swapping(**options):
@@ -182,6 +183,13 @@ def test_keeping_the_best_before_the_swap_warns(tmp_path):
             model.fit(**counting(1, target=1.0), callbacks=[keeper, swapping()])
     every_epoch = ModelCheckpoint(tmp_path / "m.weights.h5", save_weights_only=True)
     model.fit(**counting(1, target=1.0), callbacks=[every_epoch, EarlyStopping(), swapping()])
+
+
+def test_keeping_the_best_in_orbax_before_the_swap_warns(tmp_path):
+    needs("keras", "3.14")
+    keeper = keras.callbacks.OrbaxCheckpoint(tmp_path, save_best_only=True)
+    with pytest.warns(UserWarning, match="list OrbaxCheckpoint after Ema"):
+        counting_model().fit(**counting(1, target=1.0), callbacks=[keeper, swapping()])
 
 
 @pytest.mark.parametrize("swap_on_epoch", [False, True])

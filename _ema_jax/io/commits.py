@@ -111,7 +111,8 @@ def check_is_free(target: Location, is_ours: IsOurs | None = None) -> None:
     if not is_ours(found):
         raise ValueError(
             f"The output {target} is a folder that exists, and --force cannot tell that ema-jax "
-            "wrote all that it holds. Choose another name, or remove it yourself."
+            "wrote all that it holds: it has no record, or has changed since. Choose another "
+            "name, or remove it yourself."
         )
 
 
