@@ -3,4 +3,4 @@
 It is a package of its own because `import ema_jax` loads JAX and Flax, which takes seconds.
 """
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"

@@ -20,7 +20,9 @@ import pytest
 from flax import nnx, serialization
 
 import ema_jax
+from _ema_jax.scoring import ScoreLog
 from ema_jax import checkpoint, posthoc, schedules
+from ema_jax.cli import main
 from ema_jax.keras import Ema
 from tests.reference import needs
 
@@ -181,3 +183,29 @@ def test_a_snapshot_folder_that_is_undecided(tmp_path):
     with posthoc.Tracker(folder, [schedules.constant(0)]) as tracker:
         tracker.save(tracker.transform.update(-w / 8, tracker.transform.init(w), w)[1])
     assert posthoc.rebuild(folder, schedules.constant(0.5)).params == pytest.approx(7.5)
+
+
+FOURTH = SAMPLES.with_name("0.4")  # Of a run whose one weight equals its step, at steps 1 to 3.
+
+
+@pytest.mark.parametrize("name", ["average.safetensors", "average.npz", "orbax", "model"])
+def test_a_record(tmp_path, capsys, name):
+    assert main(["inspect", str(FOURTH / name), "--json"]) == 0
+    record = json.loads(capsys.readouterr().out)["record"]
+    assert [(x["step"], x["weight"]) for x in record["inputs"]] == [(2, 0.5), (3, 0.5)]
+    assert checkpoint.load(FOURTH / name)["w"] == 2.5
+    if (FOURTH / name).is_dir():
+        copy = shutil.copytree(FOURTH / name, tmp_path / name)
+        assert main(["average", str(FOURTH / "average.npz"), "-o", f"{copy}/", "--force"]) == 0
+
+
+def test_the_log_of_a_search():
+    assert list(ScoreLog(FOURTH / "search.jsonl").scores.values()) == [3, 2.5, 2.33335]
+
+
+def test_the_state_of_follow(tmp_path):
+    kept = shutil.copytree(FOURTH / "kept", tmp_path / "kept")
+    checkpoint.save(tmp_path / "run/step_4.safetensors", {"w": np.float32([4])})
+    assert main(["follow", str(tmp_path / "run"), "-o", str(kept), "--decay=0.5", "--once"]) == 0
+    (step,) = checkpoint.steps(kept).values()
+    assert checkpoint.load(step)["w"] == pytest.approx(AVERAGE / (15 / 16))
