@@ -36,7 +36,8 @@ from _ema_jax.mix.leaves import Leaf, Source
 from _ema_jax.mix.mix import Mix, NotFinite
 from _ema_jax.outputs import SAME, is_model_folder
 from _ema_jax.paths import Path, name_of
-from _ema_jax.recipe import Recipe, Request, plan
+from _ema_jax.planning import plan
+from _ema_jax.recipe import Recipe, Request
 from _ema_jax.runs import Step, list_run
 from _ema_jax.step_names import StepNumber
 from _ema_jax.text import warn

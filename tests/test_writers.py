@@ -22,7 +22,8 @@ from safetensors.numpy import save_file
 from _ema_jax.checkpoints import open_checkpoint
 from _ema_jax.checks import check
 from _ema_jax.io import bucket, threads
-from _ema_jax.recipe import Request, plan
+from _ema_jax.planning import plan
+from _ema_jax.recipe import Request
 from _ema_jax.write import write
 from benchmarks.bucket import Emulator, run_beside_emulator
 

@@ -11,7 +11,8 @@ from _ema_jax.cli.report import Report, recipe_report
 from _ema_jax.io.files import File
 from _ema_jax.io.listing import Folder, entry_at
 from _ema_jax.io.locations import Location, PathLike, location
-from _ema_jax.recipe import Recipe, plan
+from _ema_jax.planning import plan
+from _ema_jax.recipe import Recipe
 from _ema_jax.selection import Selection, choose_steps
 from _ema_jax.step_names import StepNumber
 from _ema_jax.text import some_of, warn

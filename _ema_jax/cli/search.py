@@ -28,7 +28,8 @@ from _ema_jax.io.files import Changed
 from _ema_jax.io.listing import is_folder
 from _ema_jax.io.locations import Location, PathLike, absolute, location, names_a_folder
 from _ema_jax.mix.mix import NotFinite
-from _ema_jax.recipe import Recipe, plan
+from _ema_jax.planning import plan
+from _ema_jax.recipe import Recipe
 from _ema_jax.scoring import Failure, ScoreLog, Scorer
 from _ema_jax.search import BASELINE, STORED_AVERAGE, Candidate, explore
 from _ema_jax.text import printable, require, warn
@@ -233,13 +234,12 @@ def _stopping_on_signals() -> Iterator[None]:
     def stop(number: int, _: object) -> None:
         raise SystemExit(128 + number)
 
+    is_main = threading.current_thread() is threading.main_thread()
     with contextlib.ExitStack() as restoring:
         for name in ("SIGTERM", "SIGHUP"):
             number = getattr(signal, name, None)
-            is_main = threading.current_thread() is threading.main_thread()
-            if (
-                number and is_main and signal.getsignal(number) is not signal.SIG_IGN
-            ):  # As by nohup.
+            # One that is ignored, as under nohup, stays so.
+            if number and is_main and signal.getsignal(number) is not signal.SIG_IGN:
                 restoring.callback(signal.signal, number, signal.signal(number, stop))
         yield
 

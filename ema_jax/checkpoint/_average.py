@@ -13,7 +13,8 @@ from _ema_jax.dtypes import DType, dtype_of
 from _ema_jax.io.locations import PathLike, location
 from _ema_jax.metrics import history_doubt
 from _ema_jax.paths import PyTree
-from _ema_jax.recipe import Request, plan
+from _ema_jax.planning import plan
+from _ema_jax.recipe import Request
 from _ema_jax.runs import list_run
 from _ema_jax.text import warn
 from _ema_jax.write import write

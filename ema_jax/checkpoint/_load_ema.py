@@ -13,7 +13,8 @@ from _ema_jax.layout.branches import Branch
 from _ema_jax.layout.choosing import with_statistics
 from _ema_jax.layout.labels import Copy
 from _ema_jax.paths import WRAPPER_KEY, PyTree, name_of, some_names
-from _ema_jax.recipe import Request, plan
+from _ema_jax.planning import plan
+from _ema_jax.recipe import Request
 from _ema_jax.runs import run_at
 from _ema_jax.stored_averages import doubts_of, live_arrays, masked_paths, own_average
 from _ema_jax.text import warn

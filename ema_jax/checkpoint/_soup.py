@@ -17,7 +17,7 @@ from _ema_jax.mix.leaves import InMemory, Source
 from _ema_jax.mix.mix import Mix
 from _ema_jax.mix.slices import index_of
 from _ema_jax.paths import Path, PyTree
-from _ema_jax.recipe import plan
+from _ema_jax.planning import plan
 from _ema_jax.text import choice
 from ema_jax._base import one_number
 from ema_jax.checkpoint._average import listed, request_for_tree

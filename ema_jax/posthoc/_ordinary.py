@@ -63,9 +63,8 @@ class Flat(float):
 class Snapshots(NamedTuple):
     found: list[tuple[Snapshot, Source]]  # In order.
     has_gaps: bool  # Whether some stored average lacks some of the weights.
-    foreign: dict[
-        Schedule, float | None
-    ]  # Of other code's averages, with the decay if it was bare.
+    # The schedules of other code's averages, each with its decay if that was given bare.
+    foreign: dict[Schedule, float | None]
 
 
 def snapshots_in(raw: _Raw, tracked: Tracked) -> Snapshots:

@@ -14,7 +14,8 @@ from _ema_jax.io.listing import exists, is_folder
 from _ema_jax.io.locations import Location, PathLike
 from _ema_jax.mix.leaves import Source
 from _ema_jax.paths import PyTree
-from _ema_jax.recipe import Recipe, Request, plan
+from _ema_jax.planning import plan
+from _ema_jax.recipe import Recipe, Request
 from _ema_jax.runs import list_run, no_steps
 from ema_jax.checkpoint import restrict_to
 from ema_jax.posthoc import _folder
