@@ -4,12 +4,17 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ema_jax import momentum, presets, schedules
-from ema_jax._base import select, shard_over
-from ema_jax._core import ema_init, ema_update
-from ema_jax._optax import Averaging, ema, ema_params, has_ema, migrate, set_ema, switch_ema
+from ema_jax._base._mask import select
+from ema_jax._base._shard_over import shard_over
+from ema_jax._core._functions import ema_init, ema_update
+from ema_jax._optax._access import ema_params, has_ema, set_ema
+from ema_jax._optax._migrate import migrate
+from ema_jax._optax._transform import Averaging, ema, switch_ema
 from ema_jax._state import ParamsEmaState
 from ema_jax._train_state import TrainState
-from ema_jax._training import KeepBest, keep_best, metrics, recompute_batch_stats, summary
+from ema_jax._training._batch_stats import recompute_batch_stats
+from ema_jax._training._keep_best import KeepBest, keep_best
+from ema_jax._training._report import metrics, summary
 from ema_jax.schedules import Decay
 
 __all__ = [

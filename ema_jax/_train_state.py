@@ -15,21 +15,12 @@ from flax.training import train_state
 from jax.typing import ArrayLike
 
 from _ema_jax.paths import PyTree
-from ema_jax._base import by_path, is_placeholder, map_leaves, placed_like, scalar_beside
-from ema_jax._core import ema_init
-from ema_jax._optax import (
-    continued,
-    drop_in,
-    find,
-    follow,
-    followed_name,
-    migrate_with_names,
-    read_state,
-    restarted,
-    set_ema,
-    warn_if_stale,
-    warn_if_step_kept_stale,
-)
+from ema_jax._base._arrays import placed_like, scalar_beside
+from ema_jax._base._paths import by_path, is_placeholder, map_leaves
+from ema_jax._core._functions import ema_init
+from ema_jax._optax._access import continued, drop_in, find, follow, read_state, restarted, set_ema
+from ema_jax._optax._migrate import followed_name, migrate_with_names
+from ema_jax._optax._stale import warn_if_stale, warn_if_step_kept_stale
 from ema_jax._state import ParamsEmaState
 
 _logger = logging.getLogger("ema_jax")

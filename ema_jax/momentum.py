@@ -15,8 +15,10 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from _ema_jax.paths import PyTree
-from ema_jax._base import fraction, join, positive, scalar_beside
-from ema_jax._optax import restarted
+from ema_jax._base._arguments import fraction, positive
+from ema_jax._base._arrays import scalar_beside
+from ema_jax._base._paths import join
+from ema_jax._optax._access import restarted
 
 __all__ = ["decay_learning_rate", "set_velocities", "sgd", "velocities"]
 

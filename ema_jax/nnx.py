@@ -11,22 +11,22 @@ from jax.typing import ArrayLike
 
 from _ema_jax.paths import Path, PyTree, unwrapped_path
 from _ema_jax.text import warn
-from ema_jax import _training
-from ema_jax._base import by_path, fresh_copy, is_flax_wrapper, map_leaves, unwrapped
-from ema_jax._core import ema_init
-from ema_jax._optax import (
+from ema_jax._base._arrays import fresh_copy
+from ema_jax._base._paths import by_path, is_flax_wrapper, map_leaves, unwrapped
+from ema_jax._core._functions import ema_init
+from ema_jax._optax._access import (
     continued,
     drop_in,
     follow,
-    followed_name,
     has_ema,
-    migrate_with_names,
     read_state,
     restarted,
     set_ema,
-    warn_if_stale,
 )
+from ema_jax._optax._migrate import followed_name, migrate_with_names
+from ema_jax._optax._stale import warn_if_stale
 from ema_jax._state import ParamsEmaState
+from ema_jax._training import _batch_stats
 
 __all__ = ["Optimizer", "ema_model", "migrate", "recompute_batch_stats", "restart"]
 
@@ -246,7 +246,7 @@ def recompute_batch_stats(
         return _pure(nnx.state(scratch, nnx.BatchStat))
 
     statistics = _pure(nnx.state(model, nnx.BatchStat))
-    return _copy(model, by_path(_training.recompute_batch_stats(forward, statistics, batches)))
+    return _copy(model, by_path(_batch_stats.recompute_batch_stats(forward, statistics, batches)))
 
 
 def _pure(tree: PyTree) -> PyTree:

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 
 from _ema_jax.paths import PyTree
-from ema_jax._base import fraction, integer, zeroed
-from ema_jax._optax import Averaging, averaging, ema, switch_ema
+from ema_jax._base._arguments import fraction, integer
+from ema_jax._base._arrays import zeroed
+from ema_jax._optax._transform import Averaging, averaging, ema, switch_ema
 from ema_jax.schedules import (
     Schedule,
     at_least,

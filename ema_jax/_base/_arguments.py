@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.typing import DTypeLike
 
 from _ema_jax.paths import Path, name_of
 
@@ -103,3 +104,26 @@ def array_leaf(path: Path, leaf: Any) -> Any:
             "Leave it out: for Equinox, pass eqx.filter(model, eqx.is_array)."
         )
     return leaf
+
+
+def floating_dtype(dtype: DTypeLike) -> np.dtype:
+    """Refuses all but the floats of 16 bits or more."""
+    dtype = jnp.dtype(dtype)
+    if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
+        raise ValueError(f"`dtype` must be bfloat16, float16, float32 or float64, not {dtype}.")
+    return dtype
+
+
+def requested_dtype(dtype: DTypeLike | None) -> np.dtype | None:
+    """Checks a `dtype` option."""
+    if dtype is None:
+        return None
+    if isinstance(dtype, jax.Array):
+        raise TypeError(f"`dtype` must be a dtype, but is a JAX array. {INJECTED}")
+    dtype = floating_dtype(dtype)
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ValueError(
+            "`dtype` is float64, but JAX's x64 mode is off. Turn it on with "
+            "jax.config.update('jax_enable_x64', True), or use ema(compensated=True)."
+        )
+    return dtype

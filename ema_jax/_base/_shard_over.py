@@ -11,8 +11,8 @@ import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from _ema_jax.paths import Path, PyTree, name_of
+from ema_jax._base._arrays import is_concrete
 from ema_jax._base._paths import by_path, is_placeholder, map_leaves
-from ema_jax._base._placement import is_concrete
 
 _traced_weights = contextvars.ContextVar[Mapping[Path, Any]]("traced_weights")
 

@@ -7,19 +7,10 @@ import jax
 from jax.typing import ArrayLike, DTypeLike
 
 from _ema_jax.paths import Path, PyTree, name_of
-from ema_jax._base import (
-    apply_mask,
-    array_leaf,
-    fraction,
-    fresh_copy,
-    integer,
-    is_averaged,
-    is_placeholder,
-    map_leaves,
-    requested_dtype,
-    step_count,
-    storage_dtype,
-)
+from ema_jax._base._arguments import array_leaf, fraction, integer, requested_dtype, step_count
+from ema_jax._base._arrays import fresh_copy, is_averaged, storage_dtype
+from ema_jax._base._mask import apply_mask
+from ema_jax._base._paths import is_placeholder, map_leaves
 from ema_jax._core._tree_step import step_tree
 from ema_jax.schedules import Decay, dynamic_from_rate, flat_from_rate, resolve
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 
-from ema_jax._base import to_device, to_host
+from ema_jax._base._arrays import to_device, to_host
 from ema_jax._core._kernel import blend
 
 SLICE = 2**20  # The elements that a device fetches at once: 4 MiB of float32.

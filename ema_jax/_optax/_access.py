@@ -1,6 +1,11 @@
-"""Reading and restarting the average, once `_find` has found it."""
+"""Finding, reading and restarting the average in a live optimizer state.
+
+Also the averages of a model's other collections, such as BatchNorm's statistics. They are kept
+outside that state, and follow the rate that it last used.
+"""
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,12 +13,50 @@ import jax.numpy as jnp
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from _ema_jax.chains import check_places, is_average, several, with_name
-from _ema_jax.paths import Path, PyTree
-from ema_jax._base import fresh_copy, join, map_leaves, pair_up, placed_like, step_count, zeroed
-from ema_jax._optax._find import averages_in, find
+from _ema_jax.chains import (
+    Found,
+    check_places,
+    has_fields,
+    holds,
+    is_average,
+    one_average,
+    several,
+    states_in,
+    with_name,
+)
+from _ema_jax.paths import Path, PyTree, name_of, unwrapped_path
+from ema_jax._base._arguments import MAX_STEP, step_count
+from ema_jax._base._arrays import fresh_copy, placed_like, zeroed
+from ema_jax._base._paths import by_path, is_placeholder, join, map_leaves, pair_up
+from ema_jax._core._tree_step import step_tree
 from ema_jax._optax._stale import RATE_WHEN_SET, warn_if_stale
-from ema_jax._state import ParamsEmaState
+from ema_jax._state import ParamsEmaState, TrailState, typed
+
+
+def averages_in(opt_state: PyTree) -> Iterator[Found]:
+    """Every average in a tree, with its state's own type even if it was restored as a dict."""
+    for found in states_in(opt_state):
+        trail = found.trail and typed(TrailState, found.trail)
+        yield found._replace(state=typed(ParamsEmaState, found.state), trail=trail)
+
+
+def find(opt_state: PyTree, name: str | None, check_order: bool) -> list[Found]:
+    """The parts of the one average that is meant. Raises if there is none, or it is misplaced."""
+    everything = list(averages_in(opt_state))
+    if not everything:
+        raise _no_average(opt_state)
+    return one_average(everything, name, check_order)
+
+
+def _no_average(opt_state: PyTree) -> ValueError:
+    hint = ""
+    if holds(opt_state, lambda node: has_fields(node, "count", "ema")):
+        hint = " It holds the state of optax.ema, which averages the updates, not the weights."
+    return ValueError(
+        f"The optimizer state holds no average of the weights.{hint} Use "
+        "`tx = optax.chain(optimizer, ema_jax.ema(...))` and initialise it with `tx.init` "
+        "or, in a run that has begun, with ema_jax.migrate."
+    )
 
 
 def read_state(opt_state: PyTree, name: str | None, check_order: bool) -> ParamsEmaState:
@@ -127,3 +170,39 @@ def set_ema(
         return type(node)(**new._asdict())
 
     return map_leaves(restart, opt_state, is_leaf=is_average)
+
+
+@jax.jit
+def follow(average: PyTree, live: PyTree, step_before: jax.Array, after: ParamsEmaState) -> PyTree:
+    """Advances `average` as the weights' average just advanced."""
+    # MultiSteps and apply_if_finite hold the whole state still, its last rate too.
+    # A counter at its maximum also stays as it is, but its average goes on.
+    was_held = (after.ema_step == step_before) & (step_before < MAX_STEP)
+    average, _, _ = step_tree(
+        average,
+        None,
+        live,
+        jnp.where(was_held, 0, after.ema_rate),
+        step_before,
+        may_skip=True,
+        skip_nonfinite=after.ema_skipped is not None,
+    )
+    return average
+
+
+def continued(fresh: PyTree, old: PyTree) -> PyTree:
+    """`fresh` averages, with a copy of the values of `old` wherever it has the leaf."""
+    values = by_path(old)
+    values = {unwrapped_path(path): leaf for path, leaf in values.items()} | values
+
+    def choose(path: Path, leaf: Any) -> Any:
+        if is_placeholder(leaf) or path not in values:
+            return leaf
+        if jnp.shape(values[path]) != leaf.shape:
+            raise ValueError(
+                f"The leaf {name_of(path)!r} has shape {jnp.shape(values[path])} in the old "
+                f"average and {leaf.shape} in the model. Pass an average of the same model."
+            )
+        return placed_like(fresh_copy(values[path]), leaf)
+
+    return map_leaves(choose, fresh)

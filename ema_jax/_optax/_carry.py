@@ -15,17 +15,8 @@ from jax.dtypes import result_type
 
 from _ema_jax.chains import chain_entries, holds, is_average, only_averages
 from _ema_jax.paths import Path, PyTree, name_of
-from ema_jax._base import (
-    by_path,
-    children,
-    is_concrete,
-    is_flax_wrapper,
-    is_narrow,
-    is_tree_leaf,
-    scalar_beside,
-    unwrapped,
-    wrapped_key,
-)
+from ema_jax._base._arrays import is_concrete, is_narrow, scalar_beside, wrapped_key
+from ema_jax._base._paths import by_path, children, is_flax_wrapper, is_tree_leaf, unwrapped
 
 _NodeTest: TypeAlias = Callable[[Any], bool]
 

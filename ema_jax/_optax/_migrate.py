@@ -1,25 +1,40 @@
 """Giving a run other averages, or its first, while its optimizer goes on untouched."""
 
 import itertools
+from collections.abc import Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
+from jax import lax
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from _ema_jax.chains import fields, has_fields, holds, is_average, is_trail, with_name
+from _ema_jax.chains import fields, has_fields, is_average, is_trail, with_name
 from _ema_jax.paths import Path, PyTree, name_of
 from _ema_jax.text import warn
-from ema_jax._base import fresh_copy, map_leaves, placed_like, step_count, tracing_weights
-from ema_jax._optax._access import has_ema
+from ema_jax._base._arguments import step_count
+from ema_jax._base._arrays import fresh_copy, placed_like, to_numpy
+from ema_jax._base._paths import map_leaves
+from ema_jax._base._shard_over import tracing_weights
+from ema_jax._optax._access import averages_in, find, has_ema
 from ema_jax._optax._carry import carried, is_averaging
-from ema_jax._optax._fill import from_given_average, from_old_average, from_weights
-from ema_jax._optax._find import averages_in, find
-from ema_jax._optax._kauldron import is_kauldron_stage, with_kauldron_stages_as_ours
-from ema_jax._optax._match import Average, matched, whole_averages
-from ema_jax._optax._warm_up import warn_if_erased
+from ema_jax._optax._takeover import (
+    Average,
+    find_old_averages,
+    from_given_average,
+    from_old_average,
+    from_weights,
+    matched,
+    whole_averages,
+)
+from ema_jax._optax._transform import init_with_schedules
 from ema_jax._state import TrailState
+from ema_jax.schedules import Schedule
+
+_AFTER_ANY_WARM_UP = 2**30
+_LONGEST_STRIDE = 10_000  # How many steps ahead to look for the next update.
 
 
 def migrate(
@@ -78,7 +93,7 @@ def migrate_with_names(
         raise ValueError("migrate places arrays, so it cannot be traced. Call it outside jit.")
     with tracing_weights(params):
         layout = jax.eval_shape(lambda params: tx.init(params), params)
-    old_state, olds = _old_averages(old_state, layout)
+    old_state, olds = find_old_averages(old_state, layout)
     state = _with_fresh_averages(old_state, layout, tx, params)
 
     news = whole_averages(state)
@@ -95,18 +110,6 @@ def migrate_with_names(
     state = map_leaves(replacements.get, state, is_leaf=lambda x: is_average(x) or is_trail(x))
     state = jax.tree.map(_with_injected_counters_in_step, state, is_leaf=_is_injected_average)
     return state, {old.names: new.names for new, old in kept.items() if not old.is_kauldrons}
-
-
-def _old_averages(old_state: PyTree, layout: PyTree) -> tuple[PyTree, list[Average]]:
-    """The old state and its averages, among them Kauldron's if the new state can take that over."""
-    has_own_average = any(part.trail is None for part in averages_in(layout))
-    if not has_own_average or holds(layout, is_kauldron_stage):
-        return old_state, whole_averages(old_state)
-    old_state, kauldrons_paths = with_kauldron_stages_as_ours(old_state)
-    olds = whole_averages(old_state)
-    for old in olds:
-        old.is_kauldrons = old.parts[0].path in kauldrons_paths
-    return old_state, olds
 
 
 def _with_fresh_averages(
@@ -182,7 +185,7 @@ def _started_states(
     if average is None:
         return {part.path: from_weights(part.state, params, step) for part in parts}
     states = {part.path: from_given_average(part.state, average, params, step) for part in parts}
-    warn_if_erased(tx, params, int(step_count(step)), states.keys())
+    _warn_if_erased(tx, params, int(step_count(step)), states.keys())
     return states
 
 
@@ -219,3 +222,48 @@ def followed_name(
         return old_name, True
     needs_a_name = len({part.names for part in everything}) > 1
     return (name_of(names) if needs_a_name else None), True
+
+
+def _warn_if_erased(
+    tx: optax.GradientTransformation, params: PyTree, step: int, paths: Collection[Path]
+) -> None:
+    """Warns if an average at one of these paths is still warming up so fast at `step`.
+
+    That is, if its next update has less than half the decay of an update after the warm-up.
+    """
+    with tracing_weights(params):
+        decays = jax.jit(lambda params: _next_and_final_decays(tx, params, step))(params)
+    for path in paths:
+        if path not in decays:  # A jitted `init` hid its schedule.
+            continue
+        next_decay, final_decay = (float(to_numpy(decay)) for decay in decays[path])
+        if next_decay < final_decay / 2:
+            warn(
+                f"At step={step} the schedule is still warming up, so its next update keeps only "
+                f"{next_decay:.0%} of the average that you passed. To go on from that average, "
+                "pass the run's own count as `step`, or use ema(decay, dynamic=False)."
+            )
+            return
+
+
+def _next_and_final_decays(
+    tx: optax.GradientTransformation, params: PyTree, step: int
+) -> dict[Path, tuple[jax.Array, jax.Array]]:
+    """For each average of `tx`. Traced, since optax.inject_hyperparams makes a decay a tracer."""
+    state, schedules = init_with_schedules(tx, params)
+    decays = {}
+    for part in averages_in(state):
+        for ema_rate, schedule in schedules:
+            if ema_rate is part.state.ema_rate:
+                next_decay = _next_decay(schedule, step)
+                decays[part.path] = (next_decay, _next_decay(schedule, _AFTER_ANY_WARM_UP))
+    return decays
+
+
+def _next_decay(schedule: Schedule, step: int) -> jax.Array:
+    """The decay of the first update from `step` on that a stride does not skip."""
+
+    def is_skipped(candidate: Any) -> jax.Array:
+        return (schedule.rate(candidate) == 0) & (candidate - step < _LONGEST_STRIDE)
+
+    return schedule(lax.while_loop(is_skipped, lambda candidate: candidate + 1, jnp.int32(step)))

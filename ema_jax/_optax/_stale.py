@@ -24,7 +24,9 @@ from _ema_jax.chains import (
 )
 from _ema_jax.paths import PyTree
 from _ema_jax.text import warn
-from ema_jax._base import ARRAY_TYPES, by_path, is_averaged
+from ema_jax._base._arguments import ARRAY_TYPES
+from ema_jax._base._arrays import is_averaged
+from ema_jax._base._paths import by_path
 from ema_jax._state import ParamsEmaState
 
 # The rate of an average that was given its values on purpose, until its next update. It equals 0,

@@ -1,5 +1,7 @@
-"""The average as an optax transform."""
+"""The optax transforms: `ema`, and `switch_ema`, which also sets the weights to the average."""
 
+import contextvars
+import dataclasses
 from typing import Any, TypeAlias
 
 import jax
@@ -11,27 +13,29 @@ from jax.typing import DTypeLike
 
 from _ema_jax.paths import Path, PyTree, name_of
 from _ema_jax.text import warn
-from ema_jax._base import (
-    INJECTED,
-    ShardOver,
-    apply_mask,
-    by_path,
+from ema_jax._base._arguments import INJECTED, integer, requested_dtype
+from ema_jax._base._arrays import (
     is_averaged,
     is_narrow,
     is_on_host,
-    pair_up,
-    requested_dtype,
+    placed_like,
     scalar_beside,
     storage_dtype,
     to_host,
     zeroed,
 )
-from ema_jax._core import ema_init, step_tree
-from ema_jax._optax._warm_up import report_schedule
-from ema_jax._state import ParamsEmaState
+from ema_jax._base._mask import apply_mask
+from ema_jax._base._paths import by_path, is_placeholder, map_leaves, pair_up
+from ema_jax._base._shard_over import ShardOver
+from ema_jax._core._functions import ema_init
+from ema_jax._core._tree_step import any_in_batch, step_tree
+from ema_jax._state import ParamsEmaState, SwitchEmaState
 from ema_jax.schedules import Decay, Schedule, resolve
 
 _Layout: TypeAlias = frozenset[tuple[Path, str]]  # An average's leaves, with their dtypes.
+
+# Set by `init_with_schedules`, and filled by the `init` of each `ema`.
+_schedules_made = contextvars.ContextVar[list[tuple[jax.Array, Schedule]]]("schedules_made")
 
 
 class Averaging(optax.GradientTransformationExtraArgs):
@@ -111,7 +115,7 @@ def ema(
             ema_residual=stored(jax.tree.map(zeroed, average)) if compensated else None,
             ema_skipped=scalar_beside(beside, 0, jnp.int32) if skip_nonfinite else None,
         )
-        report_schedule(state, schedule)
+        _schedules_made.get([]).append((state.ema_rate, schedule))
         return state
 
     @jax.jit
@@ -144,6 +148,22 @@ def ema(
         return updates, step(state, _weights_after(updates, state, params))
 
     return averaging(init, update, schedule)
+
+
+def init_with_schedules(
+    tx: optax.GradientTransformation, params: PyTree
+) -> tuple[PyTree, list[tuple[jax.Array, Schedule]]]:
+    """Runs `tx.init`, and also returns `(ema_rate, schedule)` for each `ema` in the chain.
+
+    An optax chain hides its stages, and a state holds no schedule. The `ema_rate` array tells whose
+    schedule it is, since wrappers and presets pass that array on as it is.
+    """
+    schedules: list[tuple[jax.Array, Schedule]] = []
+    token = _schedules_made.set(schedules)
+    try:
+        return tx.init(params), schedules
+    finally:
+        _schedules_made.reset(token)
 
 
 def _check_options(decay: Any, mask: Any, dtype: Any, compensated: bool, sharding: Any) -> None:
@@ -249,3 +269,58 @@ def _weights_after(updates: PyTree, state: ParamsEmaState, params: PyTree) -> Py
     return jax.tree.structure(state.ema_params).unflatten(
         after(path, leaf) for path, (_, leaf) in pairs.items()
     )
+
+
+def switch_ema(period: int, decay: Decay = 0.999, **options: Any) -> Averaging:
+    """`ema`, but every `period` steps the weights become the average. This changes training.
+
+    The switch is made through the updates, so the weights land within one rounding of the average.
+
+    Args:
+        period: The steps between switches. A switch follows that step's update of the average.
+        decay: As for `ema`.
+        **options: The other arguments of `ema`.
+    """
+    period = integer("period", period, 1)
+    inner: Any = ema(decay, **options)
+    schedule = inner.schedule
+    # An average beside its weights is best read on every step, in the optimizer's own kernel: a
+    # branch would need the updates written out. One that must be fetched is worth the branch.
+    must_be_fetched = options.get("offload") or options.get("sharding")
+    if not must_be_fetched:
+        options = options | {"start_step": 0, "every": 1}  # The schedule already has both.
+        inner = ema(dataclasses.replace(schedule, _skips=False), **options)
+
+    def init(params: PyTree) -> SwitchEmaState:
+        return SwitchEmaState(inner.init(params))
+
+    def update(
+        updates: PyTree, state: SwitchEmaState, params: PyTree = None, **extra_args: Any
+    ) -> tuple[PyTree, SwitchEmaState]:
+        _, new = inner.update(updates, getattr(state, "ema_switch", state), params)
+        is_due = new.ema_step % period == 0
+
+        def switched() -> PyTree:
+            return _updates_to(new.ema_params, params, is_due, updates)
+
+        if must_be_fetched:
+            return jax.lax.cond(any_in_batch(is_due), switched, lambda: updates), SwitchEmaState(
+                new
+            )
+        return switched(), SwitchEmaState(new)
+
+    return averaging(init, update, schedule)
+
+
+def _updates_to(average: PyTree, params: PyTree, is_due: jax.Array, updates: PyTree) -> PyTree:
+    """The updates that take `params` to `average` if the switch is due, and else `updates`."""
+    pairs = pair_up(average, params)
+
+    def choose(path: Path, update: Any) -> Any:
+        if is_placeholder(update) or path not in pairs or not is_averaged(update.dtype):
+            return update
+        averaged, weights = pairs[path]
+        jump = placed_like(averaged, weights) - weights
+        return jnp.where(is_due, placed_like(jump, update), update)
+
+    return map_leaves(choose, updates)

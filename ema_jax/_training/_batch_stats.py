@@ -12,7 +12,8 @@ import jax
 import numpy as np
 
 from _ema_jax.paths import Path, PyTree, name_of
-from ema_jax._base import by_path, fresh_copy, map_leaves, placed_like, storage_dtype, to_numpy
+from ema_jax._base._arrays import fresh_copy, placed_like, storage_dtype, to_numpy
+from ema_jax._base._paths import by_path, map_leaves
 
 _ENORMOUS = 2.0**100
 

@@ -10,17 +10,9 @@ from jax.typing import ArrayLike
 
 from _ema_jax.paths import Path, PyTree, name_of
 from _ema_jax.text import choice
-from ema_jax._base import (
-    array_leaf,
-    by_path,
-    fresh_copy,
-    integer,
-    pair_up,
-    placed_like,
-    scalar_beside,
-    sharded_like,
-    to_device,
-)
+from ema_jax._base._arguments import array_leaf, integer
+from ema_jax._base._arrays import fresh_copy, placed_like, scalar_beside, sharded_like, to_device
+from ema_jax._base._paths import by_path, pair_up
 from ema_jax._state import KeepBestState
 
 

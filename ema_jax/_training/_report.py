@@ -9,8 +9,10 @@ import jax.numpy as jnp
 
 from _ema_jax.paths import Path, PyTree, name_of
 from _ema_jax.text import table
-from ema_jax._base import by_path, is_averaged, pair_up, sharded_like, storage_dtype, to_device
-from ema_jax._optax import find, read_state, warn_if_stale
+from ema_jax._base._arrays import is_averaged, sharded_like, storage_dtype, to_device
+from ema_jax._base._paths import by_path, pair_up
+from ema_jax._optax._access import find, read_state
+from ema_jax._optax._stale import warn_if_stale
 
 
 def metrics(

@@ -18,7 +18,7 @@ from _ema_jax.recipe import Request
 from _ema_jax.runs import list_run
 from _ema_jax.text import warn
 from _ema_jax.write import write
-from ema_jax._base import floating_dtype
+from ema_jax._base._arguments import floating_dtype
 from ema_jax.checkpoint._like import mask_of, restrict_to, widened_for
 from ema_jax.checkpoint._processes import JaxProcesses
 from ema_jax.checkpoint._trees import read_tree, read_trees

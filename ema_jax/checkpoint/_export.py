@@ -13,8 +13,9 @@ from _ema_jax.mix.leaves import Leaf, Source
 from _ema_jax.mix.mix import Mix
 from _ema_jax.paths import Path, PyTree
 from _ema_jax.write import write_models
-from ema_jax._base import placed_like, refuse_replicated, to_numpy
-from ema_jax._optax import read_state
+from ema_jax._base._arguments import refuse_replicated
+from ema_jax._base._arrays import placed_like, to_numpy
+from ema_jax._optax._access import read_state
 from ema_jax._train_state import TrainState
 from ema_jax.checkpoint._processes import JaxProcesses
 from ema_jax.checkpoint._trees import in_memory, read_tree

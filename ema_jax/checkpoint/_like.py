@@ -17,7 +17,9 @@ from _ema_jax.mix.mix import Mix
 from _ema_jax.mix.slices import Shape, Slice
 from _ema_jax.paths import Path, PyTree, name_of, nested, some_names, unwrapped_path
 from _ema_jax.recipe import Exclude
-from ema_jax._base import ARRAY_TYPES, apply_mask, by_path, is_flax_wrapper
+from ema_jax._base._arguments import ARRAY_TYPES
+from ema_jax._base._mask import apply_mask
+from ema_jax._base._paths import by_path, is_flax_wrapper
 
 _Matches: TypeAlias = dict[Path, tuple[Path, Any]]
 

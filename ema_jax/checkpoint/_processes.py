@@ -13,7 +13,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from _ema_jax.write import Processes
-from ema_jax._base import wait_for_processes
+from ema_jax._base._arrays import wait_for_processes
 
 Value = TypeVar("Value")
 

@@ -19,7 +19,7 @@ from _ema_jax.mix.slices import index_of
 from _ema_jax.paths import Path, PyTree
 from _ema_jax.planning import plan
 from _ema_jax.text import choice
-from ema_jax._base import one_number
+from ema_jax._base._arguments import one_number
 from ema_jax.checkpoint._average import listed, request_for_tree
 from ema_jax.checkpoint._like import widened_for
 from ema_jax.checkpoint._trees import read_tree, read_trees, wanted_regions

@@ -7,7 +7,7 @@ from _ema_jax.cli.report import Report
 from _ema_jax.io.commits import replacing
 from _ema_jax.io.locations import Location, is_remote, location
 from _ema_jax.text import printable, require
-from ema_jax._optax import ema
+from ema_jax._optax._transform import ema
 from ema_jax.cli._example import sgd, train
 
 

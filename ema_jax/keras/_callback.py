@@ -8,18 +8,20 @@ import numpy as np
 
 from _ema_jax.io.locations import PathLike
 from _ema_jax.paths import PyTree
-from ema_jax._base import to_numpy
+from ema_jax._base._arrays import to_numpy
 from ema_jax.keras._average import Average
-from ema_jax.keras._backend import check_backend, keras
 from ema_jax.keras._files import Files, paths_that_differ
-from ema_jax.keras._optimizer import (
+from ema_jax.keras._fit import (
     add_stop_hook,
+    check_backend,
+    check_order,
     has_own_average,
+    keras,
+    listed_around,
     most_batches_for_a_step,
     real_steps,
     remove_stop_hook,
 )
-from ema_jax.keras._order import check_order, listed_around
 from ema_jax.keras._weights import Values, swaps_in, values_of, variables_of
 from ema_jax.schedules import Decay, resolve
 

@@ -18,7 +18,8 @@ from _ema_jax.io.commits import replacing
 from _ema_jax.io.listing import exists, read_json
 from _ema_jax.io.locations import PathLike, file_prefix, is_remote, location
 from _ema_jax.text import warn
-from ema_jax._base import integer, to_numpy, wait_for_processes
+from ema_jax._base._arguments import integer
+from ema_jax._base._arrays import to_numpy, wait_for_processes
 from ema_jax.keras._weights import Values, assign, swaps_in, values_of, variables_of
 
 _logger = logging.getLogger("ema_jax")

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import jax
 
 from _ema_jax.text import warn
-from ema_jax._base import fresh_copy, to_numpy
+from ema_jax._base._arrays import fresh_copy, to_numpy
 
 Variables: TypeAlias = dict[str, Any]  # Keras variables, by path.
 Values: TypeAlias = dict[str, jax.Array]  # The arrays that variables hold, by path.

@@ -16,7 +16,7 @@ from _ema_jax.mix.mix import Mix
 from _ema_jax.paths import PyTree, prefixes, some_names
 from _ema_jax.recipe import Request, variances_in
 from _ema_jax.text import warn
-from ema_jax._base import is_averaged, is_narrow
+from ema_jax._base._arrays import is_averaged, is_narrow
 from ema_jax.checkpoint import leaves_from_like, read_trees
 from ema_jax.posthoc import _fit
 from ema_jax.posthoc._ordinary import RAW, Tracked

@@ -10,7 +10,7 @@ from _ema_jax.io.locations import PathLike
 from _ema_jax.paths import PyTree
 from _ema_jax.recipe import Request
 from _ema_jax.text import choice, require, table
-from ema_jax._base import one_number, positive
+from ema_jax._base._arguments import one_number, positive
 from ema_jax.checkpoint import read_trees
 from ema_jax.posthoc._fit import REACH
 from ema_jax.posthoc._ordinary import Tracked

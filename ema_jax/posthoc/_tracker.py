@@ -22,17 +22,11 @@ from _ema_jax.chains import is_trail
 from _ema_jax.io.listing import exists
 from _ema_jax.io.locations import Location, PathLike
 from _ema_jax.paths import Path, PyTree
-from ema_jax._base import (
-    by_path,
-    is_averaged,
-    is_placeholder,
-    refuse_replicated,
-    requested_dtype,
-    to_device,
-    to_numpy,
-    wait_for_processes,
-)
-from ema_jax._optax import ema, read_state
+from ema_jax._base._arguments import refuse_replicated, requested_dtype
+from ema_jax._base._arrays import is_averaged, to_device, to_numpy, wait_for_processes
+from ema_jax._base._paths import by_path, is_placeholder
+from ema_jax._optax._access import read_state
+from ema_jax._optax._transform import ema
 from ema_jax._state import TrailState, typed
 from ema_jax.posthoc import _folder
 from ema_jax.posthoc._fit import MAX_SCHEDULES, MAX_SNAPSHOTS

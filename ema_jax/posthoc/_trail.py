@@ -20,8 +20,8 @@ import optax
 from jax import lax
 
 from _ema_jax.paths import PyTree
-from ema_jax._base import scalar_beside
-from ema_jax._core import scramble
+from ema_jax._base._arrays import scalar_beside
+from ema_jax._core._kernel import scramble
 from ema_jax._state import TrailState
 
 LENGTH = 1 << 15

@@ -4,7 +4,7 @@ import copyreg
 from collections.abc import Mapping
 from typing import Any
 
-from ema_jax.schedules import _decays, _wrappers
+from ema_jax.schedules import _decays
 from ema_jax.schedules._schedule import Schedule, ScheduleLike, as_schedule
 
 _FACTORIES = {
@@ -18,11 +18,11 @@ _FACTORIES = {
         _decays.inverse_power,
         _decays.power,
         _decays.uniform,
-        _wrappers.at_least,
-        _wrappers.every,
-        _wrappers.only_on,
-        _wrappers.shifted,
-        _wrappers.start_at,
+        _decays.at_least,
+        _decays.every,
+        _decays.only_on,
+        _decays.shifted,
+        _decays.start_at,
     )
 }
 
@@ -30,7 +30,7 @@ _FACTORIES = {
 def to_config(schedule: ScheduleLike) -> dict[str, Any]:
     """A dict that `json.dumps` takes: the schedule's name and its arguments.
 
-    >>> to_config(_wrappers.every(4, _decays.power(0.1)))
+    >>> to_config(_decays.every(4, _decays.power(0.1)))
     {'name': 'every', 'k': 4, 'schedule': {'name': 'power', 'sigma_rel': 0.1}}
     """
     schedule = as_schedule(schedule)

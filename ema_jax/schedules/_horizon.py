@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ema_jax._base import integer
+from ema_jax._base._arguments import integer
+from ema_jax.schedules._decays import resolve
 from ema_jax.schedules._schedule import Decay, Schedule, float64_rates
-from ema_jax.schedules._wrappers import resolve
 
 MAX_STEPS = 100_000_000
 CHUNK = 1 << 15  # Steps at a time: bounds the memory, and stays in the cache.

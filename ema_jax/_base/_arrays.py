@@ -1,4 +1,4 @@
-"""Where arrays live: their sharding, and device or host memory."""
+"""Single arrays: their dtypes, their sharding, and whether they are in device or host memory."""
 
 from typing import Any
 
@@ -11,6 +11,30 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from _ema_jax.paths import PyTree
 from ema_jax._base._donation import with_safe_donation
+
+
+def is_averaged(dtype: Any) -> bool:
+    """Floating and complex leaves are averaged. The rest are copied."""
+    return jnp.issubdtype(dtype, jnp.inexact)
+
+
+def is_narrow(dtype: Any) -> bool:
+    """Whether this is a float of 16 bits or fewer."""
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+
+
+def storage_dtype(dtype: Any, requested: np.dtype | None = None) -> Any:
+    """The dtype that a leaf's average is kept in. (`jnp.promote_types` raises on fp8 and keys.)"""
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        if requested is None:
+            return dtype
+        bytes_per_part = max(requested.itemsize, 4)  # No complex type has 16-bit parts.
+        return np.dtype(f"complex{16 * bytes_per_part}")
+    if requested is not None and is_averaged(dtype):
+        return requested
+    if is_narrow(dtype):
+        return np.dtype(np.float32)
+    return dtype
 
 
 def is_concrete(leaf: Any) -> bool:

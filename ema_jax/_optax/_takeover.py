@@ -1,5 +1,12 @@
-"""Giving a new average's state its values: an old average's, the user's own, or the weights."""
+"""Where each average of a migrated state gets its values: an old average, the user, or the weights.
 
+Kauldron's average counts as an old one. It is a stage of the optax chain, whose state is
+`EmaParamsState(count, ema_params)`, and whose count is our `ema_step`. See
+https://github.com/google-research/kauldron/blob/main/kauldron/optim/ema_params.py.
+"""
+
+import dataclasses
+import itertools
 from typing import Any
 
 import jax
@@ -8,26 +15,147 @@ import numpy as np
 from jax.dtypes import result_type
 from jax.typing import ArrayLike
 
+from _ema_jax.chains import Found, fields, holds
 from _ema_jax.paths import Path, PyTree, name_of, prefixes, some_names, unwrapped_path
-from ema_jax._base import (
-    array_leaf,
-    by_path,
+from ema_jax._base._arguments import array_leaf, refuse_replicated, step_count
+from ema_jax._base._arrays import (
     fresh_copy,
     is_averaged,
-    is_placeholder,
-    map_leaves,
     placed_like,
-    refuse_replicated,
-    step_count,
     to_device,
+    to_numpy,
     wrapped_key,
 )
-from ema_jax._optax._match import Average
+from ema_jax._base._paths import by_path, is_placeholder, is_tree_leaf, map_leaves, unwrapped
+from ema_jax._optax._access import averages_in
 from ema_jax._optax._stale import RATE_WHEN_SET
-from ema_jax._state import ParamsEmaState
+from ema_jax._state import ParamsEmaState, TrailState
 
 _OLD = "the old average"
 _GIVEN = "`average`"
+
+
+@dataclasses.dataclass(eq=False)
+class Average:
+    """One average, which `optax.partition` and `masked` may have cut into parts."""
+
+    names: Path
+    trail: TrailState | None  # Its Tracker's checksums. None if it belongs to no Tracker.
+    parts: list[Found]
+    is_kauldrons: bool = False
+
+    @property
+    def is_trackers(self) -> bool:
+        return self.trail is not None
+
+    def leaves(self, field: str = "ema_params") -> dict[Path, Any]:
+        """The leaves under one field of the state, from all parts."""
+        leaves: dict[Path, Any] = {}
+        for part in self.parts:
+            leaves |= by_path(getattr(part.state, field))
+        return leaves
+
+    def counter(self, field: str) -> Any:
+        """A scalar field of the state, or None if its option is off."""
+        return next(iter(self.leaves(field).values()), None)
+
+    def __str__(self) -> str:
+        return repr(name_of(self.names)) if self.names else "the unnamed average"
+
+
+def whole_averages(state: PyTree) -> list[Average]:
+    """The averages in a state. Parts with the same names and no leaf in common are one average."""
+    averages: list[Average] = []
+    for part in averages_in(state):
+        paths = by_path(part.state.ema_params).keys()
+        for average in averages:
+            if average.names == part.names and paths.isdisjoint(average.leaves()):
+                average.parts.append(part)
+                break
+        else:
+            averages.append(Average(part.names, part.trail, [part]))
+    return averages
+
+
+def is_kauldron_stage(node: Any) -> bool:
+    """Whether this is that state, typed or as a plain dict."""
+    known = fields(node)
+    return known.keys() == {"count", "ema_params"} and is_tree_leaf(unwrapped(known["count"]))
+
+
+def with_kauldron_stages_as_ours(opt_state: PyTree) -> tuple[PyTree, set[Path]]:
+    """The state with each of Kauldron's stages in the form of our own, and the paths of those."""
+    paths = set()
+
+    def convert(path: Path, node: Any) -> Any:
+        if not is_kauldron_stage(node):
+            return node
+        paths.add(path)
+        stage = fields(node)
+        no_rate: Any = np.float32(0)
+        return ParamsEmaState(stage["count"], no_rate, stage["ema_params"])
+
+    return map_leaves(convert, opt_state, is_leaf=is_kauldron_stage), paths
+
+
+def find_old_averages(old_state: PyTree, layout: PyTree) -> tuple[PyTree, list[Average]]:
+    """The old state and its averages, among them Kauldron's if the new state can take that over."""
+    has_own_average = any(part.trail is None for part in averages_in(layout))
+    if not has_own_average or holds(layout, is_kauldron_stage):
+        return old_state, whole_averages(old_state)
+    old_state, kauldrons_paths = with_kauldron_stages_as_ours(old_state)
+    olds = whole_averages(old_state)
+    for old in olds:
+        old.is_kauldrons = old.parts[0].path in kauldrons_paths
+    return old_state, olds
+
+
+def matched(olds: list[Average], news: list[Average]) -> dict[Average, Average]:
+    """The old average of each new one that has one. The rules are tried from the strictest."""
+    olds = sorted(olds, key=lambda old: old.is_kauldrons)  # Our own come first.
+    unnamed_olds = [old for old in olds if not old.names]
+    unnamed_news = [new for new in news if not new.names]
+    kauldrons = [old for old in olds if old.is_kauldrons]
+
+    def have_the_same_names(old: Average, new: Average) -> bool:
+        return old.names == new.names
+
+    def have_the_same_last_name(old: Average, new: Average) -> bool:
+        return old.names[-1:] == new.names[-1:]  # Its chain was wrapped in another.
+
+    def one_is_the_only_unnamed(old: Average, new: Average) -> bool:
+        return unnamed_olds == [old] or unnamed_news == [new]
+
+    def old_is_the_only_kauldron_stage(old: Average, new: Average) -> bool:
+        return kauldrons == [old]
+
+    rules = (
+        have_the_same_names,
+        have_the_same_last_name,
+        one_is_the_only_unnamed,
+        old_is_the_only_kauldron_stage,
+    )
+    matches: dict[Average, Average] = {}
+    for rule, new, old in itertools.product(rules, news, olds):
+        are_free = new not in matches and old not in matches.values()
+        if are_free and rule(old, new) and _may_continue(old, new):
+            matches[new] = old
+    return matches
+
+
+def _may_continue(old: Average, new: Average) -> bool:
+    """A Tracker's average goes on only with the same schedules, and no leaf that it never saw."""
+    if old.trail is None or new.trail is None:
+        return old.is_trackers == new.is_trackers
+    if _schedules_checksum(old.trail) != _schedules_checksum(new.trail):
+        return False
+    stored = old.leaves().keys()
+    seen = stored | set(map(unwrapped_path, stored))
+    return new.leaves().keys() <= seen
+
+
+def _schedules_checksum(trail: TrailState) -> Any:
+    return to_numpy(jax.tree.leaves(trail.ema_trail_schedules)[0])
 
 
 def from_old_average(fresh: ParamsEmaState, old: Average, params: PyTree) -> ParamsEmaState:

@@ -1,12 +1,77 @@
-"""What `Ema` needs from a model's optimizer: its real steps, and notice that `fit` has stopped."""
+"""What `Ema` must know of a `fit`: the backend, the other callbacks and the optimizer's steps."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from _ema_jax.text import require, warn
+
 _MOST_REJECTED = 32  # Steps in a row that loss scaling may reject while it finds its scale.
 _FINALIZE = "finalize_variable_values"
+_NEEDS_JAX = "ema_jax.keras needs Keras's JAX backend. Set KERAS_BACKEND=jax before Python starts."
+
+try:
+    import keras
+except ModuleNotFoundError as error:
+    # Importing Keras imports its backend, which is TensorFlow unless the user chose another.
+    # https://github.com/keras-team/keras/blob/v3.16.0/keras/src/backend/__init__.py
+    if str(error.name).startswith(("tensorflow", "torch")):
+        raise ImportError(_NEEDS_JAX) from error
+    keras = require("keras", "keras")
+
+
+def check_backend() -> None:
+    """Refuses any backend but JAX."""
+    backend = keras.config.backend()
+    if backend != "jax":
+        raise ValueError(f"The backend is {backend!r}, but {_NEEDS_JAX}")
+
+
+def listed_around(callback: Any) -> tuple[list[Any], list[Any]]:
+    """The callbacks before this one, and those after it. Call this from one of its hooks.
+
+    Keras gives a callback no reference to the `CallbackList` that calls it, so this looks for the
+    list on the call stack. A callback that is called in some other way has no neighbours.
+    https://github.com/keras-team/keras/blob/v3.16.0/keras/src/callbacks/callback_list.py
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        caller: Any = frame.f_locals.get("self")
+        if isinstance(caller, keras.callbacks.CallbackList) and callback in caller.callbacks:
+            position = caller.callbacks.index(callback)
+            return caller.callbacks[:position], caller.callbacks[position + 1 :]
+        frame = frame.f_back
+    return [], []
+
+
+def check_order(before: list[Any], after: list[Any]) -> None:
+    """Under `swap_on_epoch`, callbacks `before` see the raw weights, and `after` the average."""
+    for callback in after:
+        if isinstance(callback, keras.callbacks.BackupAndRestore) and callback.save_freq == "epoch":
+            raise ValueError(
+                "BackupAndRestore is listed after Ema(swap_on_epoch=True), so it would back up the "
+                "average in place of the raw weights. List BackupAndRestore before Ema."
+            )
+    for callback in before:
+        if _keeps_best_by_validation(callback):
+            name = type(callback).__name__
+            warn(
+                f"{name} is listed before Ema(swap_on_epoch=True), so it judges the average by "
+                f"{callback.monitor!r} but keeps the raw weights. To keep the model that was "
+                f"scored, list {name} after Ema."
+            )
+
+
+def _keeps_best_by_validation(callback: Any) -> bool:
+    if isinstance(callback, keras.callbacks.EarlyStopping):
+        keeps_best = callback.restore_best_weights
+    elif hasattr(callback, "save_best_only"):  # ModelCheckpoint, and the newer OrbaxCheckpoint.
+        keeps_best = callback.save_best_only
+    else:
+        return False
+    return keeps_best and callback.monitor.startswith("val_")
 
 
 def real_steps(optimizer: Any) -> jax.Array:
