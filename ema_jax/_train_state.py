@@ -16,7 +16,8 @@ from jax.typing import ArrayLike
 
 from _ema_jax.paths import PyTree
 from ema_jax._base._arrays import placed_like, scalar_beside
-from ema_jax._base._paths import by_path, is_placeholder, map_leaves
+from ema_jax._base._mask import mask_from_paths
+from ema_jax._base._paths import by_path
 from ema_jax._core._functions import ema_init
 from ema_jax._optax._access import continued, drop_in, find, follow, read_state, restarted, set_ema
 from ema_jax._optax._migrate import followed_name, migrate_with_names
@@ -131,7 +132,7 @@ class TrainState(train_state.TrainState):
         old_averages = old_fields.pop("ema_collections", None)
         arguments, average = cls._adopted_fields(old_fields, average)
         if old_averages is not None and "batch_stats" not in old_fields:
-            arguments["ema_collections"] = functools.partial(_mask_of, old_averages)
+            arguments["ema_collections"] = functools.partial(mask_from_paths, by_path(old_averages))
         arguments |= options
 
         params = _trained(arguments["params"])
@@ -292,14 +293,6 @@ def _has_fp8(params: PyTree) -> bool:
 def _trained(params: PyTree) -> PyTree:
     """The part of `params` that the optimizer sees."""
     return params["params"] if _has_fp8(params) else params
-
-
-def _mask_of(averages: PyTree, collections: PyTree) -> PyTree:
-    """The mask that chooses from `collections` the leaves that `averages` holds."""
-    held = by_path(averages)
-    return map_leaves(
-        lambda path, leaf: leaf if is_placeholder(leaf) else path in held, collections
-    )
 
 
 def _are_one_average(opt_state: PyTree, name: str | None, other_name: str | None) -> bool:

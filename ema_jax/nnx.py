@@ -6,12 +6,11 @@ from typing import Any, TypeVar
 import jax
 import optax
 from flax import nnx
-from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from _ema_jax.paths import Path, PyTree, unwrapped_path
 from _ema_jax.text import warn
-from ema_jax._base._arrays import fresh_copy
+from ema_jax._base._arrays import fresh_copy, without_gradient
 from ema_jax._base._paths import by_path, is_flax_wrapper, map_leaves, unwrapped
 from ema_jax._core._functions import ema_init
 from ema_jax._optax._access import (
@@ -191,7 +190,11 @@ def migrate(
     if has_ema(state, check_order=False):
         old_name = getattr(optimizer, "ema_name", None)
         name, is_kept = followed_name(state, old_name, new_names, old_state)
-        new = Optimizer(model, ready_tx, wrt=optimizer.wrt, ema_name=name, **_options(optimizer))
+        options: dict[str, Any] = {"ema_name": name}
+        if isinstance(optimizer, Optimizer):  # Flax's own optimizer has no options to keep.
+            options["ema_collections"] = optimizer.ema_filter
+            options["check_order"] = optimizer.check_order
+        new = Optimizer(model, ready_tx, wrt=optimizer.wrt, **options)
         old_averages = getattr(optimizer, "ema_collections", None) if is_kept else average
         nnx.update(new.ema_collections, continued(_pure(new.ema_collections), old_averages))
     else:
@@ -206,13 +209,6 @@ def _check_optimizer(optimizer: Any) -> None:
         raise TypeError(
             f"`optimizer` must be an nnx.Optimizer, but is a {type(optimizer).__name__}."
         )
-
-
-def _options(optimizer: nnx.Optimizer) -> dict[str, Any]:
-    """The options that a migration keeps. Flax's own optimizer has none."""
-    if not isinstance(optimizer, Optimizer):
-        return {}
-    return {"ema_collections": optimizer.ema_filter, "check_order": optimizer.check_order}
 
 
 def _without_untrained(average: PyTree, model: nnx.Module, wrt: Any) -> PyTree:
@@ -261,7 +257,7 @@ def _copy(model: Model, replacements: dict[Path, Any], share: bool = False) -> M
         leaf = replacements.get(path, leaf)
         if isinstance(leaf, jax.Array) and (path in replacements or not share):
             leaf = fresh_copy(leaf)
-        return jax.lax.stop_gradient(leaf) if isinstance(leaf, Tracer) else leaf
+        return without_gradient(leaf)
 
     structure, state = nnx.split(model)
     return nnx.merge(structure, map_leaves(copy, state))

@@ -11,6 +11,7 @@ from jax.core import Tracer
 from jax.typing import DTypeLike
 
 from _ema_jax.paths import Path, name_of
+from _ema_jax.text import choice
 
 MAX_STEP = 2**31 - 1
 ARRAY_TYPES = jax.Array, np.ndarray, np.generic, int, float, complex
@@ -66,6 +67,11 @@ def integer(name: str, value: Any, minimum: int) -> int:
     if not minimum <= value <= MAX_STEP:
         raise ValueError(f"`{name}` must be at least {minimum} and below 2**31, but is {value}.")
     return int(value)
+
+
+def sign_of_mode(mode: str) -> int:
+    """1 for "min" and -1 for "max": a score times this is a loss, for which lower is better."""
+    return 1 if choice("mode", mode, "min", "max") == "min" else -1
 
 
 def step_count(step: Any) -> Any:

@@ -23,6 +23,16 @@ def is_narrow(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
 
 
+def is_key(leaf: Any) -> bool:
+    """Whether this is an array of PRNG keys, or the shape of one."""
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def is_key_data(data: Any, like: Any) -> bool:
+    """Whether `like` is a PRNG key, and `data` the integers that a checkpoint stores for one."""
+    return is_key(like) and jax.dtypes.result_type(data) == np.uint32
+
+
 def storage_dtype(dtype: Any, requested: np.dtype | None = None) -> Any:
     """The dtype that a leaf's average is kept in. (`jnp.promote_types` raises on fp8 and keys.)"""
     if jnp.issubdtype(dtype, jnp.complexfloating):
@@ -45,6 +55,13 @@ def is_concrete(leaf: Any) -> bool:
 def is_on_host(leaf: Any) -> bool:
     """Whether this is a JAX array, traced or not, in pinned host memory."""
     return isinstance(leaf, jax.Array) and jax.typeof(leaf).memory_space == jax.memory.Space.Host
+
+
+def has_shards_elsewhere(leaf: Any) -> bool:
+    """Whether this process would need the others to read the whole leaf."""
+    if not isinstance(leaf, jax.Array):
+        return False
+    return not (leaf.is_fully_addressable or leaf.is_fully_replicated)
 
 
 def to_host(leaf: jax.Array) -> jax.Array:
@@ -74,6 +91,11 @@ def fresh_copy(leaf: Any, dtype: Any = None) -> jax.Array:
     return jnp.array(leaf, dtype or leaf.dtype, copy=True)
 
 
+def without_gradient(leaf: Any) -> Any:
+    """Stops the gradient of a traced leaf. Any other leaf, array or not, is returned as it is."""
+    return jax.lax.stop_gradient(leaf) if isinstance(leaf, Tracer) else leaf
+
+
 def placed_like(value: Any, like: Any) -> jax.Array:
     """`value` with the dtype, the memory and, wherever it can be seen, the sharding of `like`."""
     dtype = jax.dtypes.result_type(like)
@@ -84,6 +106,11 @@ def placed_like(value: Any, like: Any) -> jax.Array:
     if is_on_host(like):
         value = to_host(value)
     return value
+
+
+def copy_like(value: Any, like: Any) -> jax.Array:
+    """`placed_like`, but the result never shares a buffer with `value`, so both can be donated."""
+    return placed_like(fresh_copy(value), like)
 
 
 def _with_sharding_of(value: Any, like: Any) -> Any:
@@ -104,7 +131,7 @@ def _with_sharding_of(value: Any, like: Any) -> Any:
 def zeroed(leaf: jax.Array) -> jax.Array:
     """Zeros placed like a floating leaf; a copy of any other."""
     zeros = fresh_copy(leaf)
-    if jnp.issubdtype(leaf.dtype, jnp.inexact):
+    if is_averaged(leaf.dtype):
         zeros = jnp.nan_to_num(zeros) * 0  # Under jit, `zeros_like` would lose the sharding.
     return placed_like(zeros, leaf)
 
@@ -147,7 +174,7 @@ def wrapped_key(data: Any, like: Any) -> jax.Array:
 def to_numpy(leaf: Any) -> np.ndarray:
     """A whole leaf on this host; a PRNG key as its data. Every process must call it."""
     leaf = to_device(leaf)
-    if is_concrete(leaf) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if is_concrete(leaf) and is_key(leaf):
         leaf = jax.random.key_data(leaf)
     if is_concrete(leaf) and not leaf.is_fully_addressable:
         leaf = jax.device_put(leaf, NamedSharding(leaf.sharding.mesh, PartitionSpec()))

@@ -1,7 +1,7 @@
 """Choosing which leaves to average."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -24,11 +24,16 @@ class _Selection:
             raise ValueError(f"`mask` was called with a step, not with the weights. {INJECTED}")
         paths = by_path(tree, placeholders=True).keys()
         chosen = matching(paths, self.patterns) - matching(paths, self.exclude)
+        return mask_from_paths(chosen, tree)
 
-        def flag(path: Path, leaf: object) -> object:
-            return leaf if is_placeholder(leaf) else path in chosen
 
-        return map_leaves(flag, tree)
+def mask_from_paths(chosen: Container[Path], tree: PyTree) -> PyTree:
+    """A bool for each leaf of `tree`: whether its path is among those chosen."""
+
+    def flag(path: Path, leaf: object) -> object:
+        return leaf if is_placeholder(leaf) else path in chosen
+
+    return map_leaves(flag, tree)
 
 
 def select(*patterns: str, exclude: str | Iterable[str] = ()) -> Callable[[PyTree], PyTree]:

@@ -34,16 +34,11 @@ def is_flax_wrapper(node: Any) -> bool:
     return hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata")
 
 
-def is_stored_wrapper(node: Any) -> bool:
-    """Whether this is `{"value": leaf}`. A layer whose one weight has that name looks the same."""
-    if not isinstance(node, Mapping) or node.keys() != {WRAPPER_KEY}:
-        return False
-    return jax.tree_util.all_leaves([node[WRAPPER_KEY]])
-
-
 def unwrapped(node: Any) -> Any:
     """What a wrapper holds, in memory or as stored. Any other node is returned as it is."""
-    if is_stored_wrapper(node):
+    # A layer whose one weight is called `value` looks the same as a stored wrapper.
+    has_wrapper_key = isinstance(node, Mapping) and node.keys() == {WRAPPER_KEY}
+    if has_wrapper_key and is_tree_leaf(node[WRAPPER_KEY]):
         return node[WRAPPER_KEY]
     if is_flax_wrapper(node):
         contents = jax.tree.leaves(node, is_leaf=lambda child: child is not node)
@@ -63,15 +58,6 @@ def children(node: Any) -> tuple[list[tuple[str, Any]], Any]:
 def _entries_of_pytree(node: Any) -> dict[str, Any] | None:
     """Lets the walk over optimizer states, which imports no JAX, open any other pytree."""
     return None if is_tree_leaf(node) else dict(children(node)[0])
-
-
-def nodes_along(tree: PyTree, path: Path) -> list[Any]:
-    """The tree, then each node on the way down to `path`."""
-    nodes = [tree]
-    for key in path:
-        entries, _ = children(nodes[-1])
-        nodes.append(dict(entries)[key])
-    return nodes
 
 
 def map_leaves(

@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from _ema_jax.chains import (
@@ -26,7 +25,7 @@ from _ema_jax.chains import (
 )
 from _ema_jax.paths import Path, PyTree, name_of, unwrapped_path
 from ema_jax._base._arguments import MAX_STEP, step_count
-from ema_jax._base._arrays import fresh_copy, placed_like, zeroed
+from ema_jax._base._arrays import copy_like, placed_like, without_gradient, zeroed
 from ema_jax._base._paths import by_path, is_placeholder, join, map_leaves, pair_up
 from ema_jax._core._tree_step import step_tree
 from ema_jax._optax._stale import RATE_WHEN_SET, warn_if_stale
@@ -43,16 +42,12 @@ def averages_in(opt_state: PyTree) -> Iterator[Found]:
 def find(opt_state: PyTree, name: str | None, check_order: bool) -> list[Found]:
     """The parts of the one average that is meant. Raises if there is none, or it is misplaced."""
     everything = list(averages_in(opt_state))
-    if not everything:
-        raise _no_average(opt_state)
-    return one_average(everything, name, check_order)
-
-
-def _no_average(opt_state: PyTree) -> ValueError:
+    if everything:
+        return one_average(everything, name, check_order)
     hint = ""
     if holds(opt_state, lambda node: has_fields(node, "count", "ema")):
         hint = " It holds the state of optax.ema, which averages the updates, not the weights."
-    return ValueError(
+    raise ValueError(
         f"The optimizer state holds no average of the weights.{hint} Use "
         "`tx = optax.chain(optimizer, ema_jax.ema(...))` and initialise it with `tx.init` "
         "or, in a run that has begun, with ema_jax.migrate."
@@ -83,7 +78,7 @@ def drop_in(average: PyTree, params: PyTree) -> PyTree:
         if path in pairs:
             averaged, _ = pairs[path]
             leaf = placed_like(averaged, leaf)
-        return jax.lax.stop_gradient(leaf) if isinstance(leaf, Tracer) else leaf
+        return without_gradient(leaf)
 
     return map_leaves(choose, params)
 
@@ -91,7 +86,7 @@ def drop_in(average: PyTree, params: PyTree) -> PyTree:
 def restarted(average: PyTree, params: PyTree, noun: str = "average") -> PyTree:
     """A copy of `params` in the structure, dtypes and placement of `average`."""
     pairs = pair_up(average, params, noun).values()
-    copies = [placed_like(fresh_copy(new), old) for old, new in pairs]
+    copies = [copy_like(new, old) for old, new in pairs]
     return jax.tree.structure(average).unflatten(copies)
 
 
@@ -151,11 +146,11 @@ def set_ema(
         The new optimizer state.
     """
     read_state(opt_state, name, check_order)  # Refuses averages that overlap.
-    chosen = {part.path: part.state for part in find(opt_state, name, False)}
+    chosen = {part.path: part.state for part in find(opt_state, name, check_order=False)}
     step = step_count(step)
 
     def filled(counter: PyTree, value: Any) -> PyTree:
-        return jax.tree.map(lambda x: placed_like(fresh_copy(jnp.full(x.shape, value)), x), counter)
+        return jax.tree.map(lambda x: copy_like(jnp.full(x.shape, value), x), counter)
 
     def restart(path: Path, node: Any) -> Any:
         if (old := chosen.get(path)) is None:
@@ -203,6 +198,6 @@ def continued(fresh: PyTree, old: PyTree) -> PyTree:
                 f"The leaf {name_of(path)!r} has shape {jnp.shape(values[path])} in the old "
                 f"average and {leaf.shape} in the model. Pass an average of the same model."
             )
-        return placed_like(fresh_copy(values[path]), leaf)
+        return copy_like(values[path], leaf)
 
     return map_leaves(choose, fresh)

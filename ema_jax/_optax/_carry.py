@@ -15,7 +15,7 @@ from jax.dtypes import result_type
 
 from _ema_jax.chains import chain_entries, holds, is_average, only_averages
 from _ema_jax.paths import Path, PyTree, name_of
-from ema_jax._base._arrays import is_concrete, is_narrow, scalar_beside, wrapped_key
+from ema_jax._base._arrays import is_concrete, is_key_data, is_narrow, scalar_beside, wrapped_key
 from ema_jax._base._paths import by_path, children, is_flax_wrapper, is_tree_leaf, unwrapped
 
 _NodeTest: TypeAlias = Callable[[Any], bool]
@@ -133,7 +133,11 @@ def _in_order_of(new_parts: list[_Part], old_parts: list[_Part]) -> list[_Part]:
     ordered = []
     for path, node in new_parts:
         alike = [index for index, old in enumerate(remaining) if _are_alike(node, old.node)]
-        same_name = [index for index in alike if _ends_with(path, remaining[index].path)]
+        same_name = []
+        for index in alike:
+            old_path = remaining[index].path
+            if path[-len(old_path) :] == old_path:  # The new chain may be nested more deeply.
+                same_name.append(index)
         # Stages that hold only counters are interchangeable.
         has_moments = any(leaf.ndim for leaf in jax.tree.leaves(node))
         if not same_name and len(alike) > 1 and has_moments:
@@ -146,23 +150,14 @@ def _in_order_of(new_parts: list[_Part], old_parts: list[_Part]) -> list[_Part]:
     return ordered + remaining
 
 
-def _ends_with(path: Path, suffix: Path) -> bool:
-    return path[-len(suffix) :] == suffix
-
-
 def _are_alike(new: Any, old: Any) -> bool:
     """Whether two leaves have the same shape, or two nodes the same type and keys."""
     if is_tree_leaf(new):
         old = unwrapped(old)
-        return is_tree_leaf(old) and (np.shape(old) == new.shape or _is_key_data(new, old))
+        return is_tree_leaf(old) and (np.shape(old) == new.shape or is_key_data(old, new))
     if hasattr(new, "_fields") and hasattr(old, "_fields") and type(new) is not type(old):
         return False
     return _entries(new).keys() == _entries(old).keys()
-
-
-def _is_key_data(new: Any, old: Any) -> bool:
-    """Whether `new` is a PRNG key, and `old` the integers that a checkpoint stores for one."""
-    return jnp.issubdtype(new.dtype, jax.dtypes.prng_key) and result_type(old) == np.uint32
 
 
 def _weights_of(leaf: _Part, weights: dict[Path, Any]) -> Any:
@@ -178,7 +173,7 @@ def _checked_array(new: _Part, old: _Part, own_weights: Any) -> Any:
     """The old leaf as an array. Raises unless the new optimizer could hold its dtype."""
     array = unwrapped(old.node)
     dtype = new.node.dtype
-    if _is_key_data(new.node, array):
+    if is_key_data(array, new.node):
         array = wrapped_key(array, new.node)
     if isinstance(array, int | float):
         return np.asarray(array, dtype)

@@ -15,8 +15,8 @@ from _ema_jax.chains import fields, has_fields, is_average, is_trail, with_name
 from _ema_jax.paths import Path, PyTree, name_of
 from _ema_jax.text import warn
 from ema_jax._base._arguments import step_count
-from ema_jax._base._arrays import fresh_copy, placed_like, to_numpy
-from ema_jax._base._paths import map_leaves
+from ema_jax._base._arrays import copy_like, placed_like, to_numpy
+from ema_jax._base._paths import by_path, map_leaves
 from ema_jax._base._shard_over import tracing_weights
 from ema_jax._optax._access import averages_in, find, has_ema
 from ema_jax._optax._carry import carried, is_averaging
@@ -25,8 +25,8 @@ from ema_jax._optax._takeover import (
     find_old_averages,
     from_given_average,
     from_old_average,
-    from_weights,
     matched,
+    start_from_values,
     whole_averages,
 )
 from ema_jax._optax._transform import init_with_schedules
@@ -183,7 +183,8 @@ def _started_states(
     """By path, the state of each average that begins here."""
     parts = [part for new in started for part in new.parts]
     if average is None:
-        return {part.path: from_weights(part.state, params, step) for part in parts}
+        weights = by_path(params)
+        return {part.path: start_from_values(part.state, weights, step) for part in parts}
     states = {part.path: from_given_average(part.state, average, params, step) for part in parts}
     _warn_if_erased(tx, params, int(step_count(step)), states.keys())
     return states
@@ -199,7 +200,7 @@ def _with_injected_counters_in_step(node: Any) -> Any:
         return node
     step = next(averages_in(node)).state.ema_step
     counters = {key: x for key, x in fields(node).items() if key in ("count", "hyperparams_states")}
-    return node._replace(**jax.tree.map(lambda x: placed_like(fresh_copy(step), x), counters))
+    return node._replace(**jax.tree.map(lambda x: copy_like(step, x), counters))
 
 
 def followed_name(

@@ -25,7 +25,7 @@ from _ema_jax.chains import (
 from _ema_jax.paths import PyTree
 from _ema_jax.text import warn
 from ema_jax._base._arguments import ARRAY_TYPES
-from ema_jax._base._arrays import is_averaged
+from ema_jax._base._arrays import has_shards_elsewhere, is_averaged
 from ema_jax._base._paths import by_path
 from ema_jax._state import ParamsEmaState
 
@@ -146,9 +146,7 @@ def _value(counter: Any) -> Any:
 
 
 def _on_host(leaf: Any) -> np.ndarray | None:
-    """None for what has no value yet, or would need other processes."""
-    if isinstance(leaf, Tracer) or not isinstance(leaf, ARRAY_TYPES):
-        return None
-    if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
+    """The leaf in NumPy. None if it has no value yet, or reading it would need other processes."""
+    if isinstance(leaf, Tracer) or not isinstance(leaf, ARRAY_TYPES) or has_shards_elsewhere(leaf):
         return None
     return np.array(leaf)

@@ -19,8 +19,9 @@ from _ema_jax.chains import Found, fields, holds
 from _ema_jax.paths import Path, PyTree, name_of, prefixes, some_names, unwrapped_path
 from ema_jax._base._arguments import array_leaf, refuse_replicated, step_count
 from ema_jax._base._arrays import (
-    fresh_copy,
+    copy_like,
     is_averaged,
+    is_key_data,
     placed_like,
     to_device,
     to_numpy,
@@ -168,7 +169,7 @@ def from_old_average(fresh: ParamsEmaState, old: Average, params: PyTree) -> Par
         if is_placeholder(like):
             return like
         if path not in values:
-            return placed_like(fresh_copy(weights[path]), like)
+            return copy_like(weights[path], like)
         value = _checked(path, values[path], like, _OLD)
         is_wider = is_averaged(like.dtype) and like.dtype.itemsize > value.dtype.itemsize
         if is_wider and path in residuals:  # The new dtype can hold what the old one lost.
@@ -187,7 +188,7 @@ def from_old_average(fresh: ParamsEmaState, old: Average, params: PyTree) -> Par
         if like is None or value is None:
             return like
         refuse_replicated(value)
-        return placed_like(fresh_copy(value), like)  # The parts must not share a buffer.
+        return copy_like(value, like)  # The parts must not share a buffer.
 
     return ParamsEmaState(
         ema_step=counter("ema_step"),
@@ -196,11 +197,6 @@ def from_old_average(fresh: ParamsEmaState, old: Average, params: PyTree) -> Par
         ema_residual=map_leaves(residual, fresh.ema_residual),
         ema_skipped=counter("ema_skipped"),
     )
-
-
-def from_weights(fresh: ParamsEmaState, params: PyTree, step: ArrayLike) -> ParamsEmaState:
-    """`fresh` with a copy of the weights, and its schedule at `step`."""
-    return _started(fresh, by_path(params), step)
 
 
 def from_given_average(
@@ -223,16 +219,20 @@ def from_given_average(
                 "its place to start it from the weights, or leave it out with ema(mask=...)."
             )
     rate = placed_like(np.float32(RATE_WHEN_SET), fresh.ema_rate)
-    return _started(fresh, values, step)._replace(ema_rate=rate)
+    return start_from_values(fresh, values, step)._replace(ema_rate=rate)
 
 
-def _started(fresh: ParamsEmaState, values: dict[Path, Any], step: ArrayLike) -> ParamsEmaState:
+def start_from_values(
+    fresh: ParamsEmaState, values: dict[Path, Any], step: ArrayLike
+) -> ParamsEmaState:
+    """`fresh` with a copy of these values, such as the weights, and its schedule at `step`."""
+
     def copy(path: Path, like: Any) -> Any:
         if is_placeholder(like):
             return like
         value = values[path]
         if isinstance(value, jax.Array):  # It may be the weights' own, which a step donates too.
-            return placed_like(fresh_copy(value), like)
+            return copy_like(value, like)
         # A NumPy array goes straight to its shards. It is copied, since a CPU may share its memory.
         return placed_like(np.array(value), like)
 
@@ -260,7 +260,7 @@ def _by_weights_path(
 
 def _checked(path: Path, value: Any, like: Any, noun: str) -> Any:
     """`value`, if it has the shape of `like`. A PRNG key's stored data becomes a key again."""
-    if jnp.issubdtype(like.dtype, jax.dtypes.prng_key) and result_type(value) == np.uint32:
+    if is_key_data(value, like):
         value = wrapped_key(value, like)
     if np.shape(value) != like.shape:
         raise ValueError(

@@ -225,15 +225,14 @@ def _layout(average: PyTree) -> _Layout:
 
 def _check_layout(average: PyTree, params: PyTree, mask: PyTree, dtype: Any) -> None:
     """Refuses a state that `init` would not have made, with this mask and dtype."""
-    held = by_path(average)
+    held_dtypes = dict(_layout(average))
     live = by_path(params)
-    if not held.keys() <= live.keys():
+    if not held_dtypes.keys() <= live.keys():
         return  # These are other weights, which `pair_up` reports.
     try:
         wanted = by_path(apply_mask(mask, params))
     except jax.errors.JAXTypeError:  # The mask looks at values, which are traced here.
         return
-    held_dtypes = {path: str(result_type(leaf)) for path, leaf in held.items()}
     wanted_dtypes = {path: str(storage_dtype(result_type(live[path]), dtype)) for path in wanted}
     for path in live:
         has = held_dtypes.get(path, "left out")
@@ -260,7 +259,7 @@ def _weights_after(updates: PyTree, state: ParamsEmaState, params: PyTree) -> Py
     def after(path: Path, leaf: Any) -> Any:
         change = steps.get(path)
         # Equinox has no update for a frozen leaf, and an integer leaf's gradient is float0.
-        if change is None or not jnp.issubdtype(jax.dtypes.result_type(change), jnp.number):
+        if change is None or not jnp.issubdtype(result_type(change), jnp.number):
             return leaf
         # The very expression that the caller runs next, so XLA computes it once.
         return optax.apply_updates(leaf, change)

@@ -10,8 +10,15 @@ from jax.typing import ArrayLike
 
 from _ema_jax.paths import Path, PyTree, name_of
 from _ema_jax.text import choice
-from ema_jax._base._arguments import array_leaf, integer
-from ema_jax._base._arrays import fresh_copy, placed_like, scalar_beside, sharded_like, to_device
+from ema_jax._base._arguments import array_leaf, integer, sign_of_mode
+from ema_jax._base._arrays import (
+    copy_like,
+    fresh_copy,
+    placed_like,
+    scalar_beside,
+    sharded_like,
+    to_device,
+)
 from ema_jax._base._paths import by_path, pair_up
 from ema_jax._state import KeepBestState
 
@@ -55,7 +62,7 @@ def keep_best(
     True 1 20
     """
     patience = max(integer("patience", patience, 0), 1)
-    sign = 1 if choice("mode", mode, "min", "max") == "min" else -1
+    sign = sign_of_mode(mode)
     keeps_previous = choice("restore", restore, "best", "before_best") == "before_best"
     to_beat = sign * math.inf if baseline is None else float(baseline)
     if math.isnan(to_beat):
@@ -97,7 +104,7 @@ def keep_best(
 
 def _copy(tree: PyTree) -> PyTree:
     """Shares no buffer with `tree`, so either can be donated."""
-    return jax.tree.map(lambda leaf: placed_like(fresh_copy(leaf), leaf), tree)
+    return jax.tree.map(lambda leaf: copy_like(leaf, leaf), tree)
 
 
 def _select(flag: jax.Array, new: PyTree, old: PyTree) -> PyTree:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from _ema_jax.paths import Path, PyTree, name_of
+from _ema_jax.paths import PyTree, name_of
 from _ema_jax.text import table
 from ema_jax._base._arrays import is_averaged, sharded_like, storage_dtype, to_device
 from ema_jax._base._paths import by_path, pair_up
@@ -85,10 +85,26 @@ def summary(
     pair_up(average, params)  # Raises if these are another model's weights.
     parts = find(opt_state, name, check_order=False)
     residual = jax.tree.leaves([part.state.ema_residual for part in parts])
-    return _leaf_table(by_path(average), by_path(params), sum(map(size_in_bytes, residual)))
+
+    stored = by_path(average)
+    rows = []
+    for path, leaf in (by_path(params) | stored).items():
+        shape = tuple(getattr(leaf, "shape", ()))
+        if path in stored:
+            treatment = "averaged" if is_averaged(leaf.dtype) else "copied"
+            rows.append(_Row(name_of(path), treatment, shape, leaf.dtype, _size_in_bytes(leaf)))
+        else:
+            rows.append(_Row(name_of(path), "left out", shape, "-", 0))
+
+    counts = collections.Counter(row.treatment for row in rows)
+    tally = ", ".join(f"{counts[each]} {each}" for each in ("averaged", "copied", "left out"))
+    total = f"{tally}: {sum(row.bytes for row in rows):,} bytes"
+    if residual_bytes := sum(map(_size_in_bytes, residual)):
+        total += f", and {residual_bytes:,} for the residual"
+    return f"{table(_Row._fields, rows)}\n{total}"
 
 
-def size_in_bytes(leaf: Any) -> int:
+def _size_in_bytes(leaf: Any) -> int:
     return math.prod(leaf.shape) * leaf.dtype.itemsize
 
 
@@ -100,20 +116,3 @@ class _Row(NamedTuple):
     shape: tuple[int, ...]
     dtype: Any
     bytes: int
-
-
-def _leaf_table(average: dict[Path, Any], params: dict[Path, Any], residual_bytes: int = 0) -> str:
-    rows = []
-    for path, leaf in (params | average).items():
-        shape = tuple(getattr(leaf, "shape", ()))
-        if path in average:
-            treatment = "averaged" if is_averaged(leaf.dtype) else "copied"
-            rows.append(_Row(name_of(path), treatment, shape, leaf.dtype, size_in_bytes(leaf)))
-        else:
-            rows.append(_Row(name_of(path), "left out", shape, "-", 0))
-    counts = collections.Counter(row.treatment for row in rows)
-    tally = ", ".join(f"{counts[each]} {each}" for each in ("averaged", "copied", "left out"))
-    total = f"{tally}: {sum(row.bytes for row in rows):,} bytes"
-    if residual_bytes:
-        total += f", and {residual_bytes:,} for the residual"
-    return f"{table(_Row._fields, rows)}\n{total}"

@@ -19,7 +19,7 @@ from _ema_jax.io.listing import exists, read_json
 from _ema_jax.io.locations import PathLike, file_prefix, is_remote, location
 from _ema_jax.text import warn
 from ema_jax._base._arguments import integer
-from ema_jax._base._arrays import to_numpy, wait_for_processes
+from ema_jax._base._arrays import has_shards_elsewhere, to_numpy, wait_for_processes
 from ema_jax.keras._weights import Values, assign, swaps_in, values_of, variables_of
 
 _logger = logging.getLogger("ema_jax")
@@ -183,16 +183,10 @@ def _save_weights(model: Any, file: pathlib.Path) -> None:
     with contextlib.ExitStack() as afterwards:
         for variable in [*model.weights, *model.optimizer.variables]:
             value = variable.value
-            if _has_shards_elsewhere(value):
+            if has_shards_elsewhere(value):
                 afterwards.callback(variable.assign, value)
                 variable._value = to_numpy(value)
         model.save_weights(file)
-
-
-def _has_shards_elsewhere(value: Any) -> bool:
-    if not isinstance(value, jax.Array):
-        return False
-    return not (value.is_fully_addressable or value.is_fully_replicated)
 
 
 def _read_weights(model: Any, file: str) -> Values:

@@ -12,12 +12,12 @@ sums. The fit minimises that norm.
 
 import itertools
 import math
-import warnings
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
+from _ema_jax.text import warn
 from ema_jax.schedules import CHUNK, Decay, Schedule, horizon, resolve, run_length, running_sum
 
 MAX_SNAPSHOTS = 2048
@@ -61,7 +61,7 @@ def fit(snapshots: Iterable[tuple[Decay, int]], target: Decay, step: int) -> Fit
     wanted = (resolve(target), run_length("step", step))
     result = solve(known, wanted)
     if result.error > REACH:
-        warnings.warn(out_of_reach(known, wanted, result.error), stacklevel=2)
+        warn(out_of_reach(known, wanted, result.error))
     return result
 
 

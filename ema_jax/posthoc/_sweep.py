@@ -9,8 +9,8 @@ from tqdm import tqdm
 from _ema_jax.io.locations import PathLike
 from _ema_jax.paths import PyTree
 from _ema_jax.recipe import Request
-from _ema_jax.text import choice, require, table
-from ema_jax._base._arguments import one_number, positive
+from _ema_jax.text import require, table
+from ema_jax._base._arguments import one_number, positive, sign_of_mode
 from ema_jax.checkpoint import read_trees
 from ema_jax.posthoc._fit import REACH
 from ema_jax.posthoc._ordinary import Tracked
@@ -155,7 +155,7 @@ def sweep(
         item: As for `rebuild`.
         tracked: As for `rebuild`.
     """
-    sign = 1 if choice("mode", mode, "min", "max") == "min" else -1
+    sign = sign_of_mode(mode)
     given = _given_targets(targets)
     run = open_run(directory, step, like, tracked, Request(item=item))
     warn_of_unstored_leaves(run, like)

@@ -23,7 +23,7 @@ from _ema_jax.io.listing import exists
 from _ema_jax.io.locations import Location, PathLike
 from _ema_jax.paths import Path, PyTree
 from ema_jax._base._arguments import refuse_replicated, requested_dtype
-from ema_jax._base._arrays import is_averaged, to_device, to_numpy, wait_for_processes
+from ema_jax._base._arrays import is_averaged, is_key, to_device, to_numpy, wait_for_processes
 from ema_jax._base._paths import by_path, is_placeholder
 from ema_jax._optax._access import read_state
 from ema_jax._optax._transform import ema
@@ -165,7 +165,7 @@ class Tracker:
         """The average's arrays, with keys as their data and real floats in `snapshot_dtype`."""
 
         def convert(leaf: Any) -> Any:
-            if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            if is_key(leaf):
                 return jax.random.key_data(leaf)
             is_real = is_averaged(leaf.dtype) and not jnp.iscomplexobj(leaf)
             if self._dtype is None or not is_real:

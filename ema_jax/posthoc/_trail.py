@@ -20,7 +20,7 @@ import optax
 from jax import lax
 
 from _ema_jax.paths import PyTree
-from ema_jax._base._arrays import scalar_beside
+from ema_jax._base._arrays import is_averaged, scalar_beside
 from ema_jax._core._kernel import scramble
 from ema_jax._state import TrailState
 
@@ -59,7 +59,7 @@ def trail(schedules: int) -> optax.GradientTransformation:
 
 def _floating_leaves(tree: PyTree) -> list[Any]:
     arrays = [leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype")]
-    return [array for array in arrays if jnp.issubdtype(array.dtype, jnp.inexact)]
+    return [array for array in arrays if is_averaged(array.dtype)]
 
 
 def _sampled_leaves(tree: PyTree) -> list[Any]:
