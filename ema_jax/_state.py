@@ -55,8 +55,10 @@ class TrailState(NamedTuple):
 
 
 def typed(kind: Any, node: Any) -> Any:
-    """`node` as a state of that kind. NNX stores no field that is `None`."""
-    return kind(*map(fields(node).get, kind._fields))
+    """A state, which may have been restored as a dict, as the NamedTuple `kind`."""
+    # NNX stores no field that is `None`, so a field may be missing.
+    stored = fields(node)
+    return kind(*(stored.get(name) for name in kind._fields))
 
 
 # Several averages live in optax.named_chain's OrderedDict, which Flax cannot serialise: it

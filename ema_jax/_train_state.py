@@ -187,12 +187,13 @@ class TrainState(train_state.TrainState):
             collections: The collections that the forward pass mutated. The others are kept.
             **kwargs: Other fields to replace.
         """
-        if unknown := sorted(set(collections or {}) - set(self.collections)):
+        mutated = collections or {}
+        if unknown := set(mutated) - set(self.collections):
             raise ValueError(
-                f"The state has no collection {unknown[0]!r}. "
+                f"The state has no collection {min(unknown)!r}. "
                 "Give its first value to TrainState.create(collections=...)."
             )
-        live = {**self.collections, **(collections or {})}
+        live = {**self.collections, **mutated}
         state = super().apply_gradients(grads=grads, collections=live, **kwargs)
         if self.check_order:
             before = read_state(self.opt_state, self.ema_name, check_order=False)
@@ -237,10 +238,11 @@ class TrainState(train_state.TrainState):
 
         The live variables and `self.step` stay as they are.
         """
-        if missing := [name for name in ("params", *self.ema_collections) if name not in variables]:
-            raise ValueError(
-                f"`variables` has no {missing[0]!r}. Pass a dict shaped like `state.variables`."
-            )
+        for name in ("params", *self.ema_collections):
+            if name not in variables:
+                raise ValueError(
+                    f"`variables` has no {name!r}. Pass a dict shaped like `state.variables`."
+                )
         opt_state = set_ema(
             self.opt_state,
             variables["params"],
@@ -268,12 +270,13 @@ class TrainState(train_state.TrainState):
 
 
 def _first_averages(collections: dict[str, PyTree], chosen: Any) -> dict[str, PyTree]:
+    """A first average of each collection that is `chosen`, by its name or by a mask."""
     if not callable(chosen):
         names = {chosen} if isinstance(chosen, str) else set(chosen)
         # 'batch_stats' is the default, and many models have none.
-        if unknown := sorted(names - {"batch_stats", *collections}):
+        if unknown := names - {"batch_stats", *collections}:
             raise ValueError(
-                f"`ema_collections` names {unknown[0]!r}, but `collections` has only "
+                f"`ema_collections` names {min(unknown)!r}, but `collections` has only "
                 f"{sorted(collections)}. For part of a collection, pass ema_jax.select(...)."
             )
         chosen = {name: name in names for name in collections}
@@ -282,9 +285,9 @@ def _first_averages(collections: dict[str, PyTree], chosen: Any) -> dict[str, Py
 
 
 def _has_fp8(params: PyTree) -> bool:
-    """Under fp8, `params` holds two collections, and the optimizer sees the inner 'params'.
+    """Whether `params` holds fp8's scales beside an inner 'params', which the optimizer sees.
 
-    That is how Flax's own `TrainState` keeps fp8's scales:
+    That is how Flax's own `TrainState` keeps those scales:
     https://github.com/google/flax/blob/main/flax/training/train_state.py.
     """
     return isinstance(params, Mapping) and OVERWRITE_WITH_GRADIENT in params

@@ -4,7 +4,6 @@
 rate changes, or velocities are moved between runs.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,9 +23,9 @@ __all__ = ["decay_learning_rate", "set_velocities", "sgd", "velocities"]
 
 
 class _MomentumState(NamedTuple):
-    """Its fields are a stored format. The learning rate is data, so a change compiles nothing."""
+    """The state of `sgd`. Its name and its fields are a stored format."""
 
-    learning_rate: jax.Array
+    learning_rate: jax.Array  # As data, a change of it compiles nothing.
     velocities: PyTree
 
 
@@ -67,8 +66,7 @@ def decay_learning_rate(opt_state: PyTree, factor: ArrayLike) -> PyTree:
 def velocities(opt_state: PyTree) -> PyTree:
     """The velocities, shaped like the weights."""
     clash = ValueError("The optimizer state holds several momentum.sgd states. Pass one of them.")
-    parts = [state.velocities for state in _states(opt_state)]
-    return functools.reduce(lambda a, b: join(a, b, clash), parts)
+    return join([state.velocities for state in _states(opt_state)], clash)
 
 
 def set_velocities(opt_state: PyTree, velocities: PyTree) -> PyTree:
@@ -94,9 +92,8 @@ def _is_momentum_state(node: Any) -> bool:
 
 
 def _states(opt_state: PyTree) -> list[_MomentumState]:
-    states = list(
-        filter(_is_momentum_state, jax.tree.leaves(opt_state, is_leaf=_is_momentum_state))
-    )
+    nodes = jax.tree.leaves(opt_state, is_leaf=_is_momentum_state)
+    states = [node for node in nodes if _is_momentum_state(node)]
     if not states:
         raise ValueError(
             "The optimizer state holds no velocities. Use ema_jax.momentum.sgd in place of "

@@ -246,12 +246,16 @@ def recompute_batch_stats(
 
 
 def _pure(tree: PyTree) -> PyTree:
-    """The arrays, out of their variables. `nnx.as_pure` needs Flax 0.12.7."""
+    """The arrays, out of their variables."""
+    # `nnx.as_pure` does this too, but only from Flax 0.12.7 on.
     return jax.tree.map(unwrapped, tree, is_leaf=is_flax_wrapper)
 
 
 def _copy(model: Model, replacements: dict[Path, Any], share: bool = False) -> Model:
-    """Copies arrays, so that donating the live model or the optimizer cannot delete one."""
+    """A separate model, with `replacements` for some of its arrays.
+
+    The arrays are copied, so that donating the live model or the optimizer cannot delete them.
+    """
 
     def copy(path: Path, leaf: Any) -> Any:
         leaf = replacements.get(path, leaf)

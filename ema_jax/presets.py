@@ -220,9 +220,9 @@ def _after_copies(copies: int, schedule: Schedule) -> Schedule:
 
 def _storage_options(options: dict[str, Any]) -> dict[str, Any]:
     """`options`, unless one of them would change the schedule."""
-    if timing := sorted(options.keys() & {"dynamic", "start_step", "every"}):
+    if timing := options.keys() & {"dynamic", "start_step", "every"}:
         raise TypeError(
-            f"A preset keeps its original's schedule, so it takes no `{timing[0]}`. "
+            f"A preset keeps its original's schedule, so it takes no `{min(timing)}`. "
             "Use the original's own arguments, or ema_jax.ema."
         )
     return options

@@ -90,13 +90,13 @@ def step_count(step: Any) -> Any:
 
 
 def refuse_replicated(counter: Any) -> None:
-    """A state that pmap replicated has a leading axis on its counters."""
+    """Refuses a state that is replicated for pmap, which shows as an axis on its counters."""
     if np.ndim(counter):
         raise ValueError("This state is replicated. Pass flax.jax_utils.unreplicate(state).")
 
 
 def one_number(score: Any) -> float:
-    """What a user's `evaluate` returned."""
+    """What a user's `evaluate` returned, as a Python float."""
     if np.ndim(score) or not hasattr(score, "__float__"):
         raise TypeError(f"`evaluate` must return one number, but returned {score!r}.")
     return float(score)

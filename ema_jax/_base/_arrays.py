@@ -34,7 +34,8 @@ def is_key_data(data: Any, like: Any) -> bool:
 
 
 def storage_dtype(dtype: Any, requested: np.dtype | None = None) -> Any:
-    """The dtype that a leaf's average is kept in. (`jnp.promote_types` raises on fp8 and keys.)"""
+    """The dtype that a leaf's average is kept in."""
+    # Do not use `jnp.promote_types` here: it raises on fp8 and on PRNG keys.
     if jnp.issubdtype(dtype, jnp.complexfloating):
         if requested is None:
             return dtype
@@ -153,7 +154,8 @@ def varying_axes(leaf: jax.Array) -> frozenset[str]:
 
 
 def scalar_beside(tree: PyTree, value: Any, dtype: Any) -> jax.Array:
-    """A scalar on all of the tree's devices. Left on one, it would compile the step twice."""
+    """A scalar that is replicated on all of the tree's devices."""
+    # A step returns it replicated. Had it begun on one device, the step would compile twice.
     for leaf in jax.tree.leaves(tree):
         if is_concrete(leaf) and leaf.committed:
             sharding = leaf.sharding

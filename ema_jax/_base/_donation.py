@@ -53,7 +53,7 @@ def _mend_donations(main: Any) -> None:
     """If any donation crosses between memories, pairs all donated arguments anew."""
     arguments = _values(main, "arg_attrs", main.type.inputs)
     if all(map(_names_no_memory, arguments)):
-        return
+        return  # JAX is compiling for a GPU that the machine does not have.
     results = _values(main, "res_attrs", main.type.results)
     donated = [argument for argument in arguments if _DONATED_TO in argument.attributes]
     if all(results[each.attributes[_DONATED_TO].value].kind == each.kind for each in donated):
@@ -84,7 +84,7 @@ def _values(main: Any, list_name: str, types: Any) -> list[_Value]:
 
 
 def _names_no_memory(argument: _Value) -> bool:
-    """True of every argument when compiling for a GPU that the machine does not have."""
+    """Whether the argument has a sharding, but no kind of memory."""
     return _SHARDING in argument.attributes and _MEMORY_KIND not in argument.attributes
 
 

@@ -20,7 +20,8 @@ class _Selection:
     exclude: tuple[str, ...]
 
     def __call__(self, tree: PyTree) -> PyTree:
-        if isinstance(tree, jax.Array) and tree.shape == () and tree.dtype == jnp.int32:
+        is_step = isinstance(tree, jax.Array) and tree.shape == () and tree.dtype == jnp.int32
+        if is_step:
             raise ValueError(f"`mask` was called with a step, not with the weights. {INJECTED}")
         paths = by_path(tree, placeholders=True).keys()
         chosen = matching(paths, self.patterns) - matching(paths, self.exclude)

@@ -6,6 +6,7 @@ Flax wrapper (`nn.Partitioned`, `nnx.Variable`) matches the same leaf in another
 A placeholder is the `None` or `optax.MaskedNode()` that stands where a tree leaves weights out.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
@@ -149,15 +150,22 @@ def _rearranging_wrapper(path: Path, held: dict[Path, Any], live: dict[Path, Any
     return None
 
 
-def join(first: PyTree, second: PyTree, clash: Exception) -> PyTree:
-    """Fills one tree's placeholders from the other. Raises `clash` if both hold some leaf."""
-    if is_placeholder(first):
-        return second
-    if is_placeholder(second):
-        return first
-    first_children, structure = children(first)
-    second_children, second_structure = children(second)
-    if is_tree_leaf(first) or structure != second_structure:
-        raise clash
-    pairs = zip(first_children, second_children, strict=True)
-    return structure.unflatten(join(left, right, clash) for (_, left), (_, right) in pairs)
+def join(parts: list[PyTree], clash: Exception) -> PyTree:
+    """One tree from parts that fill each other's placeholders, as `optax.partition` makes them.
+
+    Raises `clash` if two parts hold the same leaf.
+    """
+
+    def join_two(first: PyTree, second: PyTree) -> PyTree:
+        if is_placeholder(first):
+            return second
+        if is_placeholder(second):
+            return first
+        first_children, structure = children(first)
+        second_children, second_structure = children(second)
+        if is_tree_leaf(first) or structure != second_structure:
+            raise clash
+        pairs = zip(first_children, second_children, strict=True)
+        return structure.unflatten(join_two(left, right) for (_, left), (_, right) in pairs)
+
+    return functools.reduce(join_two, parts)

@@ -44,7 +44,7 @@ class ShardOver:
     def _split_leaf(self, path: Path, leaf: Any) -> Any:
         if is_placeholder(leaf):
             return leaf
-        weights = _traced_weights.get({}).get(path, leaf)
+        weights = _traced_weights.get({}).get(path, leaf)  # See `tracing_weights`.
         current = weights.sharding if is_concrete(weights) else jax.typeof(leaf).sharding
         sharding = self._with_axis(path, leaf.shape, current)
         if is_concrete(leaf):
@@ -100,7 +100,7 @@ class ShardOver:
 
 
 def _axis_names(entry: Any) -> tuple[str, ...]:
-    """An entry of a PartitionSpec is None, one name, or several."""
+    """The mesh axes in an entry of a PartitionSpec, which is None, one name, or several."""
     if isinstance(entry, str):
         return (entry,)
     return tuple(entry or ())

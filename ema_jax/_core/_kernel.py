@@ -102,7 +102,8 @@ def leaf_seed(step: jax.Array, index: int) -> jax.Array:
 
 
 def scramble(bits: jax.Array) -> jax.Array:
-    """A cheap hash with good top bits. `jax.random` would triple the update's time."""
+    """A cheap hash, whose top bits are good noise."""
+    # `jax.random` would triple the update's time.
     bits = bits * np.uint32(0x9E3779B1)
     return (bits ^ (bits >> 15)) * np.uint32(0x85EBCA6B)
 

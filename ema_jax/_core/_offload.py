@@ -55,7 +55,7 @@ def _sliced_blend(slicing: _Slicing) -> Any:
     batchable = custom_vmap(functools.partial(_blend_slices, slicing))
 
     @batchable.def_vmap
-    def _(size: int, batched: Any, *arguments: Any) -> Any:
+    def batch_rule(size: int, batched: Any, *arguments: Any) -> Any:
         axes = tuple(jax.tree.map(lambda flag: 0 if flag else None, batched))
         results = jax.vmap(_blend_whole, axes)(*arguments)
         return results, jax.tree.map(lambda _: True, results)
@@ -118,7 +118,9 @@ def _blend_slices(
             return lax.dynamic_update_slice_in_dim(array, to_host(new), start, axis)
 
         # Offset by the slice's first index, each element is rounded as it is in the whole leaf.
-        slice_seed = None if seed is None else seed + start.astype(np.uint32) * stride
+        slice_seed = None
+        if seed is not None:
+            slice_seed = seed + start.astype(np.uint32) * stride
         average, residual = jax.tree.map(fetch, stored)
         new = blend(average, residual, fetch(weights), rate, slice_seed, leaf_shape=shape)
         return jax.tree.map(put_back, stored, new)

@@ -68,9 +68,8 @@ def step_tree(
     if may_skip:
         is_due = rate != 0
         if any(map(is_on_host, averages)):
-            is_due = any_in_batch(
-                is_due
-            )  # A member that is not due has rate 0, and stays as it is.
+            # Under vmap, a member that is not due has rate 0, and so stays as it is.
+            is_due = any_in_batch(is_due)
         stored, rate = only_if(is_due, update, (stored, rate), (weights, step))
     else:
         stored, rate = update((stored, rate), (weights, step))

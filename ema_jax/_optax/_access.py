@@ -35,8 +35,9 @@ from ema_jax._state import ParamsEmaState, TrailState, typed
 def averages_in(opt_state: PyTree) -> Iterator[Found]:
     """Every average in a tree, with its state's own type even if it was restored as a dict."""
     for found in states_in(opt_state):
-        trail = found.trail and typed(TrailState, found.trail)
-        yield found._replace(state=typed(ParamsEmaState, found.state), trail=trail)
+        if found.trail:
+            found = found._replace(trail=typed(TrailState, found.trail))
+        yield found._replace(state=typed(ParamsEmaState, found.state))
 
 
 def find(opt_state: PyTree, name: str | None, check_order: bool) -> list[Found]:
@@ -58,9 +59,7 @@ def read_state(opt_state: PyTree, name: str | None, check_order: bool) -> Params
     """The average's state, with its parts joined and its counters as bare arrays. No residual."""
     found = find(opt_state, name, check_order)
     parts = [part.state for part in found]
-    average = parts[0].ema_params
-    for part in parts[1:]:
-        average = join(average, part.ema_params, clash=several(found))
+    average = join([part.ema_params for part in parts], clash=several(found))
     skipped = jax.tree.leaves([part.ema_skipped for part in parts])
     return ParamsEmaState(
         ema_step=jax.tree.leaves(parts[0].ema_step)[0],
@@ -153,8 +152,9 @@ def set_ema(
         return jax.tree.map(lambda x: copy_like(jnp.full(x.shape, value), x), counter)
 
     def restart(path: Path, node: Any) -> Any:
-        if (old := chosen.get(path)) is None:
+        if path not in chosen:
             return node
+        old = chosen[path]
         new = old._replace(
             ema_step=filled(old.ema_step, step),
             ema_rate=filled(old.ema_rate, RATE_WHEN_SET),
@@ -162,14 +162,18 @@ def set_ema(
             ema_residual=jax.tree.map(zeroed, old.ema_residual),
             ema_skipped=filled(old.ema_skipped, 0),
         )
-        return type(node)(**new._asdict())
+        return type(node)(**new._asdict())  # A state that was restored as a dict stays a dict.
 
     return map_leaves(restart, opt_state, is_leaf=is_average)
 
 
 @jax.jit
 def follow(average: PyTree, live: PyTree, step_before: jax.Array, after: ParamsEmaState) -> PyTree:
-    """Advances `average` as the weights' average just advanced."""
+    """Updates the average of some collections, at the rate that the weights' average just used.
+
+    `step_before` and `after` are the count of the weights' average before its update, and its state
+    afterwards. Only the counters of `after` are read, so callers leave its `ema_params` out.
+    """
     # MultiSteps and apply_if_finite hold the whole state still, its last rate too.
     # A counter at its maximum also stays as it is, but its average goes on.
     was_held = (after.ema_step == step_before) & (step_before < MAX_STEP)
@@ -188,6 +192,7 @@ def follow(average: PyTree, live: PyTree, step_before: jax.Array, after: ParamsE
 def continued(fresh: PyTree, old: PyTree) -> PyTree:
     """`fresh` averages, with a copy of the values of `old` wherever it has the leaf."""
     values = by_path(old)
+    # Restored without a target, a leaf in one of Flax's wrappers has gained the key 'value'.
     values = {unwrapped_path(path): leaf for path, leaf in values.items()} | values
 
     def choose(path: Path, leaf: Any) -> Any:

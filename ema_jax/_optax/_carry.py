@@ -50,7 +50,7 @@ def _matching_leaves(old: PyTree, new: PyTree) -> Iterator[tuple[_Part, _Part]]:
     keys_in_new = set(_key_sets(new))
 
     def is_old_named_chain(node: Any) -> bool:
-        """Restored without a target, it is a dict of states that is like no node of `new`."""
+        # Restored without a target, a named_chain is a dict of states unlike any node of `new`.
         return _is_dict_of_states(node) and frozenset(_entries(node)) not in keys_in_new
 
     def match(path: Path, old: Any, new: Any) -> Iterator[tuple[_Part, _Part]]:
@@ -72,7 +72,8 @@ def _matching_leaves(old: PyTree, new: PyTree) -> Iterator[tuple[_Part, _Part]]:
 
 
 def _has_optimizer_arrays(node: Any) -> bool:
-    return not all(map(is_averaging, jax.tree.leaves(node, is_leaf=is_averaging)))
+    leaves = jax.tree.leaves(node, is_leaf=is_averaging)
+    return any(not is_averaging(leaf) for leaf in leaves)
 
 
 def _entries(node: Any) -> dict[str, Any]:
@@ -100,7 +101,8 @@ def _is_dict_of_states(node: Any) -> bool:
 
 
 def _is_new_named_chain(node: Any) -> bool:
-    """In optax 0.2.4 its state is a plain dict. Later releases use an OrderedDict."""
+    """Whether this is a named_chain's state as a plain dict, with an average in it."""
+    # optax 0.2.4 keeps that state in a plain dict. Later releases use an OrderedDict.
     return _is_dict_of_states(node) and holds(node, is_average)
 
 

@@ -107,9 +107,14 @@ def migrate_with_names(
     replacements = _continued_states(kept, params)
     if step is not None:
         replacements |= _started_states(needing_values, tx, params, step, average)
-    state = map_leaves(replacements.get, state, is_leaf=lambda x: is_average(x) or is_trail(x))
+    state = map_leaves(
+        lambda path, node: replacements.get(path, node),
+        state,
+        is_leaf=lambda node: is_average(node) or is_trail(node),
+    )
     state = jax.tree.map(_with_injected_counters_in_step, state, is_leaf=_is_injected_average)
-    return state, {old.names: new.names for new, old in kept.items() if not old.is_kauldrons}
+    new_names = {old.names: new.names for new, old in kept.items() if not old.is_kauldrons}
+    return state, new_names
 
 
 def _with_fresh_averages(
@@ -118,15 +123,20 @@ def _with_fresh_averages(
     """`layout`, filled with the optimizer's old arrays and with the averages of `tx.init`."""
 
     def fresh_averages(params: PyTree) -> dict[Path, Any]:
-        nodes: dict[Path, Any] = {}
-        map_leaves(nodes.setdefault, tx.init(params), is_leaf=is_averaging)
-        return {path: node for path, node in nodes.items() if is_averaging(node)}
+        averages: dict[Path, Any] = {}
+
+        def collect(path: Path, node: Any) -> Any:
+            if is_averaging(node):
+                averages.setdefault(path, node)
+            return node
+
+        map_leaves(collect, tx.init(params), is_leaf=is_averaging)
+        return averages
 
     nodes = carried(old_state, layout, params)
     with tracing_weights(params):
-        nodes |= jax.jit(fresh_averages)(
-            params
-        )  # The compiler drops the moments, which are unused.
+        # Under jit the compiler drops the optimizer's fresh moments, so they take no memory.
+        nodes |= jax.jit(fresh_averages)(params)
     return map_leaves(lambda path, _: nodes[path], layout, is_leaf=is_averaging)
 
 
@@ -151,6 +161,7 @@ def _check_arguments(started: list[Average], step: ArrayLike | None, average: Py
 
 
 def _warn_if_renamed(dropped: list[Average], started: list[Average], average: PyTree) -> None:
+    """Warns if one average is dropped and another begins, which a changed name may have caused."""
     for old, new in itertools.product(dropped, started):
         starts_from_weights = average is None or new.is_trackers
         if old.is_trackers == new.is_trackers and starts_from_weights:
@@ -195,7 +206,11 @@ def _is_injected_average(node: Any) -> bool:
 
 
 def _with_injected_counters_in_step(node: Any) -> Any:
-    """`optax.inject_hyperparams` counts for the schedule of the average that it wraps."""
+    """Sets the counters of an `optax.inject_hyperparams` to the step of the average within it.
+
+    That wrapper evaluates the average's schedule, and does so at a count of its own:
+    https://github.com/google-deepmind/optax/blob/main/optax/schedules/_inject.py
+    """
     if not _is_injected_average(node):
         return node
     step = next(averages_in(node)).state.ema_step
@@ -228,7 +243,7 @@ def followed_name(
 def _warn_if_erased(
     tx: optax.GradientTransformation, params: PyTree, step: int, paths: Collection[Path]
 ) -> None:
-    """Warns if an average at one of these paths is still warming up so fast at `step`.
+    """Warns if the warm-up at `step` would at once erase an average at one of these paths.
 
     That is, if its next update has less than half the decay of an update after the warm-up.
     """

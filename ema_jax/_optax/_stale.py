@@ -72,7 +72,7 @@ def warn_if_step_kept_stale(
 
 
 def _age_to_check(state: ParamsEmaState) -> int | None:
-    """The average's steps. None if they cannot be read, or if it was set on purpose."""
+    """The average's count of steps. None if that cannot be read, or it was set on purpose."""
     rate = _value(state.ema_rate)
     if rate is None or np.signbit(rate):  # See RATE_WHEN_SET.
         return None
@@ -131,10 +131,15 @@ def _counts(tree: PyTree, field: str) -> list[int]:
         return is_average(node) or has_fields(node, field)
 
     nodes = jax.tree.leaves(tree, is_leaf=stops_search)
-    counters = jax.tree.leaves([fields(node)[field] for node in nodes if has_fields(node, field)])
-    # A counter is a scalar, or a vector if pmap replicated it.
-    values = [_value(each) for each in counters if len(getattr(each, "shape", ())) <= 1]
-    return [value for value in values if isinstance(value, int)]
+    counters = [fields(node)[field] for node in nodes if has_fields(node, field)]
+    counts = []
+    for counter in jax.tree.leaves(counters):
+        # A counter is a scalar, or a vector if pmap replicated it.
+        if len(getattr(counter, "shape", ())) <= 1:
+            count = _value(counter)
+            if isinstance(count, int):
+                counts.append(count)
+    return counts
 
 
 def _value(counter: Any) -> Any:

@@ -79,7 +79,7 @@ def whole_averages(state: PyTree) -> list[Average]:
 
 
 def is_kauldron_stage(node: Any) -> bool:
-    """Whether this is that state, typed or as a plain dict."""
+    """Whether this is the state of Kauldron's average, typed or as a plain dict."""
     known = fields(node)
     return known.keys() == {"count", "ema_params"} and is_tree_leaf(unwrapped(known["count"]))
 
@@ -137,10 +137,11 @@ def matched(olds: list[Average], news: list[Average]) -> dict[Average, Average]:
         old_is_the_only_kauldron_stage,
     )
     matches: dict[Average, Average] = {}
-    for rule, new, old in itertools.product(rules, news, olds):
-        are_free = new not in matches and old not in matches.values()
-        if are_free and rule(old, new) and _may_continue(old, new):
-            matches[new] = old
+    for rule in rules:
+        for new, old in itertools.product(news, olds):
+            are_free = new not in matches and old not in matches.values()
+            if are_free and rule(old, new) and _may_continue(old, new):
+                matches[new] = old
     return matches
 
 

@@ -132,7 +132,7 @@ def ema(
             sharding=sharding,
         )
         skipped = state.ema_skipped
-        if skipped is not None:
+        if skipped is not None:  # Only non-finite weights lower the rate. A stride does not count.
             skipped += (used_rate < scheduled_rate).astype(jnp.int32)
         count = jnp.asarray(optax.safe_increment(state.ema_step))
         return ParamsEmaState(count, used_rate.astype(jnp.float32), average, residual, skipped)
@@ -265,9 +265,8 @@ def _weights_after(updates: PyTree, state: ParamsEmaState, params: PyTree) -> Py
         return optax.apply_updates(leaf, change)
 
     pairs = pair_up(state.ema_params, params)
-    return jax.tree.structure(state.ema_params).unflatten(
-        after(path, leaf) for path, (_, leaf) in pairs.items()
-    )
+    weights = [after(path, leaf) for path, (_, leaf) in pairs.items()]
+    return jax.tree.structure(state.ema_params).unflatten(weights)
 
 
 def switch_ema(period: int, decay: Decay = 0.999, **options: Any) -> Averaging:
@@ -303,10 +302,10 @@ def switch_ema(period: int, decay: Decay = 0.999, **options: Any) -> Averaging:
             return _updates_to(new.ema_params, params, is_due, updates)
 
         if must_be_fetched:
-            return jax.lax.cond(any_in_batch(is_due), switched, lambda: updates), SwitchEmaState(
-                new
-            )
-        return switched(), SwitchEmaState(new)
+            new_updates = jax.lax.cond(any_in_batch(is_due), switched, lambda: updates)
+        else:
+            new_updates = switched()
+        return new_updates, SwitchEmaState(new)
 
     return averaging(init, update, schedule)
 

@@ -21,7 +21,7 @@ _Apply: TypeAlias = Callable[[PyTree, Any], PyTree]
 
 
 class _Statistics(NamedTuple):
-    """One layer's, in float64."""
+    """One layer's statistics, in float64."""
 
     mean: np.ndarray
     var: np.ndarray
@@ -66,7 +66,8 @@ def recompute_batch_stats(
     def fresh(path: Path, leaf: Any) -> Any:
         if not _is_statistic(path, totals):
             return leaf
-        return placed_like(getattr(totals[path[:-1]], path[-1]), leaf)
+        layer, name = path[:-1], path[-1]
+        return placed_like(getattr(totals[layer], name), leaf)
 
     return map_leaves(fresh, variables)
 
@@ -74,13 +75,12 @@ def recompute_batch_stats(
 def _updated_layers(apply: _Apply, variables: PyTree, batch: Any) -> list[Path]:
     """The layers with a `mean` and a `var` that `apply` changes, and that so are not frozen."""
     paths = by_path(variables)
-    layers = [
-        path[:-1] for path in paths if path[-1:] == ("var",) and (*path[:-1], "mean") in paths
-    ]
+    layers = []
+    for path in paths:
+        if path[-1:] == ("var",) and (*path[:-1], "mean") in paths:
+            layers.append(path[:-1])
     probe = _reported(apply, _filled(variables, layers, _ENORMOUS), batch, layers)
-    updated = [
-        layer for layer, reported in probe.items() if np.not_equal(reported, _ENORMOUS).any()
-    ]
+    updated = [layer for layer in probe if np.not_equal(probe[layer], _ENORMOUS).any()]
     if not updated:
         raise ValueError(
             "`apply` updated no BatchNorm statistics. It must run in training mode: in NNX, call "
@@ -93,7 +93,8 @@ def _updated_layers(apply: _Apply, variables: PyTree, batch: Any) -> list[Path]:
 def _momentum_by_layer(
     apply: _Apply, variables: PyTree, layers: list[Path], batch: Any
 ) -> dict[Path, float]:
-    """Probes again, without the frozen layers, which would normalise with the enormous values."""
+    """The momentum of each layer that `apply` updates."""
+    # Do not reuse the first probe: in it, frozen layers normalised with the enormous values.
     probe = _reported(apply, _filled(variables, layers, _ENORMOUS), batch, layers)
     momentum = {}
     for layer in layers:

@@ -103,7 +103,7 @@ def keep_best(
 
 
 def _copy(tree: PyTree) -> PyTree:
-    """Shares no buffer with `tree`, so either can be donated."""
+    """A copy that shares no buffer with `tree`, so either can be donated."""
     return jax.tree.map(lambda leaf: copy_like(leaf, leaf), tree)
 
 

@@ -109,7 +109,7 @@ def _size_in_bytes(leaf: Any) -> int:
 
 
 class _Row(NamedTuple):
-    """Its fields' names are the table's header."""
+    """A row of `summary`'s table, whose header is the names of these fields."""
 
     leaf: str
     treatment: str

@@ -247,11 +247,13 @@ class Ema(keras.callbacks.Callback):  # pyright: ignore[reportGeneralTypeIssues]
         check_order(before, after)
 
     def _is_validated(self) -> bool:
-        """Validation scores the `Ema` that has `swap_on_epoch`, or else the first one listed."""
+        """Whether validation scores this `Ema`: that with `swap_on_epoch`, or else the first."""
         before, after = listed_around(self)
         emas = [*_emas_among(before), self, *_emas_among(after)]
-        swapping = [ema for ema in emas if ema._swap_on_epoch]
-        return (swapping or emas)[0] is self
+        for ema in emas:
+            if ema._swap_on_epoch:
+                return ema is self
+        return emas[0] is self
 
 
 def _emas_among(callbacks: list[Any]) -> list[Ema]:

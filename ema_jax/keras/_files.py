@@ -131,7 +131,7 @@ class Files:
             )
 
     def _saved_raw_weights(self, model: Any) -> Values | None:
-        """None if their file is missing or damaged. The average can resume without them."""
+        """The raw weights, or None if their file is missing or damaged: a resume needs none."""
         try:
             return _read_weights(model, self._raw_file)
         except (ValueError, OSError):

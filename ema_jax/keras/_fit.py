@@ -47,7 +47,10 @@ def listed_around(callback: Any) -> tuple[list[Any], list[Any]]:
 
 
 def check_order(before: list[Any], after: list[Any]) -> None:
-    """Under `swap_on_epoch`, callbacks `before` see the raw weights, and `after` the average."""
+    """Refuses, or warns of, a callback that would save the wrong weights under `swap_on_epoch`.
+
+    The callbacks `before` the `Ema` see the raw weights, and those `after` it see the average.
+    """
     for callback in after:
         if isinstance(callback, keras.callbacks.BackupAndRestore) and callback.save_freq == "epoch":
             raise ValueError(
@@ -145,7 +148,7 @@ def add_stop_hook(optimizer: Any, action: Callable[[], None]) -> None:
 
 
 def remove_stop_hook(optimizer: Any) -> None:
-    """For a custom training loop, which calls the callbacks but never finalizes the optimizer."""
+    """Removes a hook that was never called: a custom loop does not finalize the optimizer."""
     hook = vars(optimizer).get(_FINALIZE)
     if isinstance(hook, _StopHook):
         hook.remove()

@@ -22,8 +22,10 @@ MAX_EVALUATIONS = 12
 _FINE_EVALUATIONS = 6  # Three rounds of two.
 
 # The widths in one decade: round numbers about 12% apart, with a Tracker's defaults among them.
-_DECADE = 100, 112, 125, 140, 160, 180, 200, 225, 250, 280, 315, 355, 400, 450, 500, 560, 630, 710
-_DECADE += 800, 900
+_DECADE = (
+    *(100, 112, 125, 140, 160, 180, 200, 225, 250, 280),
+    *(315, 355, 400, 450, 500, 560, 630, 710, 800, 900),
+)
 _WIDEST = 0.28  # The plain mean of the whole run has a width of 0.289.
 
 _logger = logging.getLogger("ema_jax")
@@ -93,9 +95,14 @@ def _candidates(run: Run) -> tuple[list[Candidate], list[Candidate]]:
 
 
 def _widths_from(narrowest: float) -> list[float]:
-    exponents = range(math.floor(math.log10(narrowest)) - 2, -2)
-    widths = [digits / 10**-exponent for exponent in exponents for digits in _DECADE]
-    return [width for width in widths if narrowest <= width <= _WIDEST]
+    """The widths to search, in rising order."""
+    widths = []
+    for exponent in range(math.floor(math.log10(narrowest)) - 2, -2):
+        for digits in _DECADE:
+            width = digits / 10**-exponent  # Dividing two integers gives the round decimal.
+            if narrowest <= width <= _WIDEST:
+                widths.append(width)
+    return widths
 
 
 def _usable(run: Run, averages: list[Candidate]) -> list[Candidate]:

@@ -214,10 +214,11 @@ def _search_trials(
 
 
 def _ranked(trials: list[_Trial], sign: int, step: int) -> Sweep:
+    """The result of these trials. A metric that some trial lacks is NaN there."""
     names = dict.fromkeys(name for trial in trials for name in trial.metrics)
-    metrics = {
-        name: np.array([trial.metrics.get(name, np.nan) for trial in trials]) for name in names
-    }
+    metrics = {}
+    for name in names:
+        metrics[name] = np.array([trial.metrics.get(name, np.nan) for trial in trials])
     scores = next(iter(metrics.values()))
     if np.isnan(scores).all():
         raise ValueError(

@@ -176,11 +176,8 @@ class Tracker:
 
     def _manifest(self, average: PyTree, saved_leaves: _Leaves) -> _folder.Manifest:
         """Describes the snapshots, from one average as it is tracked and as it is saved."""
-        masked_out = [
-            path
-            for path, leaf in by_path(average, placeholders=True).items()
-            if is_placeholder(leaf)
-        ]
+        leaves = by_path(average, placeholders=True)
+        masked_out = [path for path, leaf in leaves.items() if is_placeholder(leaf)]
         return _folder.Manifest(
             tuple(self._schedules.values()),
             {path: (leaf.shape, leaf.dtype) for path, leaf in saved_leaves.items()},
@@ -247,10 +244,9 @@ class Tracker:
         if self._writer is None:
             self._writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
             _folder.writers[self._writer] = self._folder
-        item = {
-            str(index): {str(number): leaf for number, leaf in enumerate(average.values())}
-            for index, average in enumerate(averages)
-        }
+        item = {}  # Leaves are stored by number. The manifest has their paths, in this order.
+        for index, average in enumerate(averages):
+            item[str(index)] = {str(number): leaf for number, leaf in enumerate(average.values())}
         self._writer.save(
             path,
             force=True,  # Replaces whatever a killed save left there.
