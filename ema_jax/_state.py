@@ -54,7 +54,7 @@ class TrailState(NamedTuple):
     ema_trail_schedules: jax.Array  # A checksum of the schedules that the run began with.
 
 
-def typed(kind: Any, node: Any) -> Any:
+def restore_type(kind: Any, node: Any) -> Any:
     """A state, which may have been restored as a dict, as the NamedTuple `kind`."""
     # NNX stores no field that is `None`, so a field may be missing.
     stored = fields(node)

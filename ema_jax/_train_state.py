@@ -19,8 +19,16 @@ from ema_jax._base._arrays import placed_like, scalar_beside
 from ema_jax._base._mask import mask_from_paths
 from ema_jax._base._paths import by_path
 from ema_jax._core._functions import ema_init
-from ema_jax._optax._access import continued, drop_in, find, follow, read_state, restarted, set_ema
-from ema_jax._optax._migrate import followed_name, migrate_with_names
+from ema_jax._optax._access import (
+    copy_old_values,
+    find_average,
+    follow,
+    read_state,
+    restart_from,
+    set_ema,
+    substitute_average,
+)
+from ema_jax._optax._migrate import choose_ema_name, migrate_with_names
 from ema_jax._optax._stale import warn_if_stale, warn_if_step_kept_stale
 from ema_jax._state import ParamsEmaState
 
@@ -135,18 +143,18 @@ class TrainState(train_state.TrainState):
             arguments["ema_collections"] = functools.partial(mask_from_paths, by_path(old_averages))
         arguments |= options
 
-        params = _trained(arguments["params"])
+        params = _trained_part(arguments["params"])
         opt_state, new_names = migrate_with_names(
-            old_opt_state, tx, params, step, _trained(average)
+            old_opt_state, tx, params, step, _trained_part(average)
         )
-        name, is_kept = followed_name(opt_state, old_name, new_names, old_opt_state)
+        name, is_kept = choose_ema_name(opt_state, old_name, new_names, old_opt_state)
         arguments.setdefault("ema_name", name)
         # `create` calls `tx.init`, which would allocate the moments a second time.
         arguments["tx"] = optax.GradientTransformation(lambda params: opt_state, tx.update)
         new = cls.create(**arguments)
 
-        if is_kept and old_averages and _are_one_average(opt_state, name, new.ema_name):
-            new = new.replace(ema_collections=continued(new.ema_collections, old_averages))
+        if is_kept and old_averages and _name_the_same_average(opt_state, name, new.ema_name):
+            new = new.replace(ema_collections=copy_old_values(new.ema_collections, old_averages))
         return new.replace(tx=tx, step=placed_like(run_step, new.step))
 
     @classmethod
@@ -198,7 +206,8 @@ class TrainState(train_state.TrainState):
         if self.check_order:
             before = read_state(self.opt_state, self.ema_name, check_order=False)
             after = read_state(state.opt_state, self.ema_name, check_order=False)
-            warn_if_step_kept_stale(self.opt_state, before, after, _trained(self.params), self.step)
+            params = _trained_part(self.params)
+            warn_if_step_kept_stale(self.opt_state, before, after, params, self.step)
         if not self.ema_collections:
             return state
         averages = follow(
@@ -216,9 +225,9 @@ class TrainState(train_state.TrainState):
         average = state.ema_params
         if _has_fp8(self.params):
             average = {"params": average, OVERWRITE_WITH_GRADIENT: None}
-        averaged = drop_in(average, self.params)
+        averaged = substitute_average(average, self.params)
         if self.check_order:
-            warn_if_stale(self.opt_state, state, _trained(self.params), self.step)
+            warn_if_stale(self.opt_state, state, _trained_part(self.params), self.step)
         return averaged
 
     @property
@@ -231,7 +240,7 @@ class TrainState(train_state.TrainState):
         """The averaged weights and collections: a drop-in for `variables`."""
         # A collection that is not averaged gets a placeholder, and so is read live.
         averages = dict.fromkeys(self.collections) | self.ema_collections
-        return self._variables(self.ema_params, drop_in(averages, self.collections))
+        return self._variables(self.ema_params, substitute_average(averages, self.collections))
 
     def set_ema(self, variables: Mapping[str, PyTree], *, step: ArrayLike) -> Self:
         """Restarts the average from `variables`, with its schedule at `step`.
@@ -251,7 +260,7 @@ class TrainState(train_state.TrainState):
             check_order=self.check_order,
         )
         followed = {name: variables[name] for name in self.ema_collections}
-        averages = restarted(self.ema_collections, followed)
+        averages = restart_from(self.ema_collections, followed)
         return self.replace(opt_state=opt_state, ema_collections=averages)
 
     def _variables(self, params: PyTree, collections: dict[str, PyTree]) -> dict[str, PyTree]:
@@ -293,12 +302,12 @@ def _has_fp8(params: PyTree) -> bool:
     return isinstance(params, Mapping) and OVERWRITE_WITH_GRADIENT in params
 
 
-def _trained(params: PyTree) -> PyTree:
+def _trained_part(params: PyTree) -> PyTree:
     """The part of `params` that the optimizer sees."""
     return params["params"] if _has_fp8(params) else params
 
 
-def _are_one_average(opt_state: PyTree, name: str | None, other_name: str | None) -> bool:
-    first = find(opt_state, name, check_order=False)[0]
-    second = find(opt_state, other_name, check_order=False)[0]
+def _name_the_same_average(opt_state: PyTree, name: str | None, other_name: str | None) -> bool:
+    first = find_average(opt_state, name, check_order=False)[0]
+    second = find_average(opt_state, other_name, check_order=False)[0]
     return first.path == second.path

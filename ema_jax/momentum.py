@@ -16,8 +16,8 @@ from jax.typing import ArrayLike
 from _ema_jax.paths import PyTree
 from ema_jax._base._arguments import fraction, positive
 from ema_jax._base._arrays import scalar_beside
-from ema_jax._base._paths import join
-from ema_jax._optax._access import restarted
+from ema_jax._base._paths import join_parts
+from ema_jax._optax._access import restart_from
 
 __all__ = ["decay_learning_rate", "set_velocities", "sgd", "velocities"]
 
@@ -49,7 +49,7 @@ def sgd(learning_rate: float, momentum: float) -> optax.GradientTransformationEx
         return _MomentumState(scalar_beside(params, first_rate, float), trace.init(params).trace)
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
-        steps = _scaled(updates, -state.learning_rate)
+        steps = _scale(updates, -state.learning_rate)
         steps, traced = trace.update(steps, optax.TraceState(state.velocities))
         return steps, state._replace(velocities=traced.trace)
 
@@ -60,25 +60,26 @@ def decay_learning_rate(opt_state: PyTree, factor: ArrayLike) -> PyTree:
     """Multiplies the learning rate and the velocities by `factor`, which may be traced."""
     if not isinstance(factor, Tracer):
         factor = positive("factor", factor, or_zero=True)
-    return _replace(opt_state, lambda state: _scaled(state, factor))
+    return _map_states(opt_state, lambda state: _scale(state, factor))
 
 
 def velocities(opt_state: PyTree) -> PyTree:
     """The velocities, shaped like the weights."""
     clash = ValueError("The optimizer state holds several momentum.sgd states. Pass one of them.")
-    return join([state.velocities for state in _states(opt_state)], clash)
+    return join_parts([state.velocities for state in _find_states(opt_state)], clash)
 
 
 def set_velocities(opt_state: PyTree, velocities: PyTree) -> PyTree:
     """The optimizer state with a copy of `velocities`. The learning rate stays as it is."""
 
     def replaced(state: _MomentumState) -> _MomentumState:
-        return state._replace(velocities=restarted(state.velocities, velocities, "momentum state"))
+        copy = restart_from(state.velocities, velocities, "momentum state")
+        return state._replace(velocities=copy)
 
-    return _replace(opt_state, replaced)
+    return _map_states(opt_state, replaced)
 
 
-def _scaled(tree: PyTree, factor: Any) -> PyTree:
+def _scale(tree: PyTree, factor: Any) -> PyTree:
     if jnp.ndim(factor):
         raise ValueError(
             f"Expected a scalar learning rate or factor, but got shape {jnp.shape(factor)}. "
@@ -91,7 +92,7 @@ def _is_momentum_state(node: Any) -> bool:
     return isinstance(node, _MomentumState)
 
 
-def _states(opt_state: PyTree) -> list[_MomentumState]:
+def _find_states(opt_state: PyTree) -> list[_MomentumState]:
     nodes = jax.tree.leaves(opt_state, is_leaf=_is_momentum_state)
     states = [node for node in nodes if _is_momentum_state(node)]
     if not states:
@@ -102,8 +103,8 @@ def _states(opt_state: PyTree) -> list[_MomentumState]:
     return states
 
 
-def _replace(opt_state: PyTree, change: Callable[[_MomentumState], _MomentumState]) -> PyTree:
-    _states(opt_state)  # Raises if there is none.
+def _map_states(opt_state: PyTree, change: Callable[[_MomentumState], _MomentumState]) -> PyTree:
+    _find_states(opt_state)  # Raises if there is none.
 
     def visit(node: Any) -> Any:
         return change(node) if _is_momentum_state(node) else node

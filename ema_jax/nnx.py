@@ -14,15 +14,15 @@ from ema_jax._base._arrays import fresh_copy, without_gradient
 from ema_jax._base._paths import by_path, is_flax_wrapper, map_leaves, unwrapped
 from ema_jax._core._functions import ema_init
 from ema_jax._optax._access import (
-    continued,
-    drop_in,
+    copy_old_values,
     follow,
     has_ema,
     read_state,
-    restarted,
+    restart_from,
     set_ema,
+    substitute_average,
 )
-from ema_jax._optax._migrate import followed_name, migrate_with_names
+from ema_jax._optax._migrate import choose_ema_name, migrate_with_names
 from ema_jax._optax._stale import warn_if_stale
 from ema_jax._state import ParamsEmaState
 from ema_jax._training import _batch_stats
@@ -69,7 +69,7 @@ class Optimizer(nnx.Optimizer):
         before = self._ema_state().ema_step
         updates = super().update(model, grads, **kwargs)
         after = self._ema_state()._replace(ema_params=None)
-        averages = follow(_pure(self.ema_collections), self._followed(model), before, after)
+        averages = follow(_as_pure(self.ema_collections), self._followed(model), before, after)
         nnx.update(self.ema_collections, averages)
         return updates
 
@@ -81,7 +81,7 @@ class Optimizer(nnx.Optimizer):
         return read_state(self.opt_state, self.ema_name, self.check_order)
 
     def _followed(self, model: nnx.Module) -> PyTree:
-        return _pure(nnx.state(model, self.ema_filter))
+        return _as_pure(nnx.state(model, self.ema_filter))
 
 
 def restart(
@@ -102,7 +102,7 @@ def restart(
     _check_optimizer(optimizer)
     own_name = getattr(optimizer, "ema_name", None)
     opt_state = set_ema(
-        _pure(optimizer.opt_state),
+        _as_pure(optimizer.opt_state),
         nnx.state(model, optimizer.wrt),
         step=step,
         name=name or own_name,
@@ -110,7 +110,7 @@ def restart(
     )
     follows_another = name is not None and own_name not in (None, name)
     if isinstance(optimizer, Optimizer) and not follows_another:
-        averages = restarted(_pure(optimizer.ema_collections), optimizer._followed(model))
+        averages = restart_from(_as_pure(optimizer.ema_collections), optimizer._followed(model))
         nnx.update(optimizer.ema_collections, averages)
     nnx.update(optimizer.opt_state, nnx.state(opt_state))
 
@@ -145,14 +145,15 @@ def ema_model(
                 f"The averaged statistics belong to {optimizer.ema_name!r}, not to {name!r}. "
                 "Give this model its own with ema_jax.nnx.recompute_batch_stats."
             )
-        averages |= by_path(drop_in(optimizer.ema_collections, optimizer._followed(model)))
+        statistics = substitute_average(optimizer.ema_collections, optimizer._followed(model))
+        averages |= by_path(statistics)
     state = read_state(optimizer.opt_state, name, check_order)
     params = nnx.state(model, optimizer.wrt)
-    averaged = by_path(drop_in(state.ema_params, params))
+    averaged = by_path(substitute_average(state.ema_params, params))
     averages |= {path: averaged[path] for path in by_path(state.ema_params)}
     if check_order:
         warn_if_stale(optimizer.opt_state, state, params, optimizer.step[...])
-    return _copy(model, averages, share)
+    return _copy_model(model, averages, share)
 
 
 def migrate(
@@ -180,7 +181,7 @@ def migrate(
     _check_optimizer(optimizer)
     if isinstance(average, nnx.Module):
         average = nnx.state(average)
-    old_state = _pure(optimizer.opt_state)
+    old_state = _as_pure(optimizer.opt_state)
     params = nnx.state(model, optimizer.wrt)
     trained_average = _without_untrained(average, model, optimizer.wrt)
     state, new_names = migrate_with_names(old_state, tx, params, step, trained_average)
@@ -189,14 +190,15 @@ def migrate(
     ready_tx = optax.GradientTransformation(lambda params: state, tx.update)
     if has_ema(state, check_order=False):
         old_name = getattr(optimizer, "ema_name", None)
-        name, is_kept = followed_name(state, old_name, new_names, old_state)
+        name, is_kept = choose_ema_name(state, old_name, new_names, old_state)
         options: dict[str, Any] = {"ema_name": name}
         if isinstance(optimizer, Optimizer):  # Flax's own optimizer has no options to keep.
             options["ema_collections"] = optimizer.ema_filter
             options["check_order"] = optimizer.check_order
         new = Optimizer(model, ready_tx, wrt=optimizer.wrt, **options)
         old_averages = getattr(optimizer, "ema_collections", None) if is_kept else average
-        nnx.update(new.ema_collections, continued(_pure(new.ema_collections), old_averages))
+        averages = copy_old_values(_as_pure(new.ema_collections), old_averages)
+        nnx.update(new.ema_collections, averages)
     else:
         new = nnx.Optimizer(model, ready_tx, wrt=optimizer.wrt)
     new.tx = tx
@@ -233,25 +235,26 @@ def recompute_batch_stats(
         model: Usually the result of `ema_model`.
         batches: The data, read once.
     """
-    scratch = _copy(model, {})
+    scratch = _copy_model(model, {})
 
     def forward(statistics: PyTree, batch: Any) -> PyTree:
         # A copy, since `apply` may donate the model.
         nnx.update(scratch, jax.tree.map(fresh_copy, statistics))
         apply(scratch, batch)
-        return _pure(nnx.state(scratch, nnx.BatchStat))
+        return _as_pure(nnx.state(scratch, nnx.BatchStat))
 
-    statistics = _pure(nnx.state(model, nnx.BatchStat))
-    return _copy(model, by_path(_batch_stats.recompute_batch_stats(forward, statistics, batches)))
+    statistics = _as_pure(nnx.state(model, nnx.BatchStat))
+    fresh = _batch_stats.recompute_batch_stats(forward, statistics, batches)
+    return _copy_model(model, by_path(fresh))
 
 
-def _pure(tree: PyTree) -> PyTree:
+def _as_pure(tree: PyTree) -> PyTree:
     """The arrays, out of their variables."""
     # `nnx.as_pure` does this too, but only from Flax 0.12.7 on.
     return jax.tree.map(unwrapped, tree, is_leaf=is_flax_wrapper)
 
 
-def _copy(model: Model, replacements: dict[Path, Any], share: bool = False) -> Model:
+def _copy_model(model: Model, replacements: dict[Path, Any], share: bool = False) -> Model:
     """A separate model, with `replacements` for some of its arrays.
 
     The arrays are copied, so that donating the live model or the optimizer cannot delete them.

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 
 from _ema_jax.paths import PyTree
 from ema_jax._base._arguments import fraction, integer
-from ema_jax._base._arrays import zeroed
-from ema_jax._optax._transform import Averaging, averaging, ema, switch_ema
+from ema_jax._base._arrays import zero_floats
+from ema_jax._optax._transform import Averaging, ema, make_averaging, switch_ema
 from ema_jax.schedules import (
     Schedule,
     at_least,
@@ -237,7 +237,7 @@ def _preset(
     def init(params: PyTree) -> Any:
         state = inner.init(params)
         if from_zero:
-            state = state._replace(ema_params=jax.tree.map(zeroed, state.ema_params))
+            state = state._replace(ema_params=jax.tree.map(zero_floats, state.ema_params))
         return state._replace(ema_step=state.ema_step + step)
 
-    return averaging(init, inner.update, schedule)
+    return make_averaging(init, inner.update, schedule)

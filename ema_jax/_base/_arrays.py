@@ -129,7 +129,7 @@ def _with_sharding_of(value: Any, like: Any) -> Any:
     return jax.device_put(value, sharding)
 
 
-def zeroed(leaf: jax.Array) -> jax.Array:
+def zero_floats(leaf: jax.Array) -> jax.Array:
     """Zeros placed like a floating leaf; a copy of any other."""
     zeros = fresh_copy(leaf)
     if is_averaged(leaf.dtype):

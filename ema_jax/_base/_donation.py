@@ -52,7 +52,7 @@ def _lower(context: mlir.LoweringRuleContext, leaf: Any) -> Any:
 def _mend_donations(main: Any) -> None:
     """If any donation crosses between memories, pairs all donated arguments anew."""
     arguments = _values(main, "arg_attrs", main.type.inputs)
-    if all(map(_names_no_memory, arguments)):
+    if all(map(_lacks_memory_kind, arguments)):
         return  # JAX is compiling for a GPU that the machine does not have.
     results = _values(main, "res_attrs", main.type.results)
     donated = [argument for argument in arguments if _DONATED_TO in argument.attributes]
@@ -83,7 +83,7 @@ def _values(main: Any, list_name: str, types: Any) -> list[_Value]:
     return values
 
 
-def _names_no_memory(argument: _Value) -> bool:
+def _lacks_memory_kind(argument: _Value) -> bool:
     """Whether the argument has a sharding, but no kind of memory."""
     return _SHARDING in argument.attributes and _MEMORY_KIND not in argument.attributes
 

@@ -108,7 +108,7 @@ def pair_up(kept: PyTree, params: PyTree, noun: str = "average") -> dict[Path, t
         if is_placeholder(leaf):
             continue
         if path not in live or jnp.shape(leaf) != jnp.shape(live[path]):
-            raise _mismatch(path, held, live, noun)
+            raise _leaf_error(path, held, live, noun)
         pairs[path] = (leaf, live[path])
     for path in live:
         # A placeholder may stand for a whole subtree.
@@ -120,7 +120,7 @@ def pair_up(kept: PyTree, params: PyTree, noun: str = "average") -> dict[Path, t
     return pairs
 
 
-def _mismatch(path: Path, held: dict[Path, Any], live: dict[Path, Any], noun: str) -> ValueError:
+def _leaf_error(path: Path, held: dict[Path, Any], live: dict[Path, Any], noun: str) -> ValueError:
     """The error for a leaf of `held` that the `live` weights lack, or have in another shape."""
     if wrapper := _rearranging_wrapper(path, held, live):
         return ValueError(
@@ -150,7 +150,7 @@ def _rearranging_wrapper(path: Path, held: dict[Path, Any], live: dict[Path, Any
     return None
 
 
-def join(parts: list[PyTree], clash: Exception) -> PyTree:
+def join_parts(parts: list[PyTree], clash: Exception) -> PyTree:
     """One tree from parts that fill each other's placeholders, as `optax.partition` makes them.
 
     Raises `clash` if two parts hold the same leaf.

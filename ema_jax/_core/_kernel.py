@@ -43,7 +43,7 @@ def blend(
 
     wide = storage_dtype(average.dtype)
     old = average.astype(wide)
-    target = _as_the_model_holds(weights).astype(wide)
+    target = _widen_keeping_rounding(weights).astype(wide)
     new, residual = _move_towards(old, residual, target, rate)
     if seed is not None:
         new = round_stochastically(new, average.dtype, seed, leaf_shape or new.shape)
@@ -78,7 +78,7 @@ def _move_towards(
     return lax.select(copies, target, new), residual
 
 
-def _as_the_model_holds(weights: jax.Array) -> jax.Array:
+def _widen_keeping_rounding(weights: jax.Array) -> jax.Array:
     """16-bit weights as float32, with their rounding kept.
 
     XLA may drop a rounding to 16 bits if a widening follows it, but never a `reduce_precision`:

@@ -70,7 +70,7 @@ def step_tree(
         if any(map(is_on_host, averages)):
             # Under vmap, a member that is not due has rate 0, and so stays as it is.
             is_due = any_in_batch(is_due)
-        stored, rate = only_if(is_due, update, (stored, rate), (weights, step))
+        stored, rate = run_if(is_due, update, (stored, rate), (weights, step))
     else:
         stored, rate = update((stored, rate), (weights, step))
 
@@ -164,7 +164,7 @@ def _blend_compensated(
     def on_cpu() -> list[Stored]:
         # XLA makes a loop for each result, with a scratch buffer between the two. Taking the
         # leaves in turn lets them share one buffer, which can stay in the cache.
-        return in_turn(rate != 0, blend_leaf, stored, [(target, rate) for target in weights])
+        return run_in_turn(rate != 0, blend_leaf, stored, [(target, rate) for target in weights])
 
     def on_tpu() -> list[Stored]:
         # XLA would fuse this into the optimizer's kernel, which has room for one more result, not
@@ -174,7 +174,7 @@ def _blend_compensated(
     return lax.platform_dependent(cpu=on_cpu, tpu=on_tpu, default=lambda: blend_all(weights))
 
 
-def only_if(flag: jax.Array, work: Work, state: PyTree, inputs: PyTree) -> PyTree:
+def run_if(flag: jax.Array, work: Work, state: PyTree, inputs: PyTree) -> PyTree:
     """`work(state, inputs) if flag else state`. `work` must close over no array."""
     work = jax.jit(work)  # Traced once for both uses.
 
@@ -221,10 +221,10 @@ def _any_in_batch_rule(size: int, batched: Any, flags: jax.Array) -> tuple[jax.A
     return any_in_batch(flags.any()), False  # The call reduces over any outer vmap too.
 
 
-def in_turn(
+def run_in_turn(
     flag: jax.Array, work: Work, states: list[PyTree], inputs: list[PyTree]
 ) -> list[PyTree]:
-    """`only_if` for each state and its inputs, one after another, so all share a scratch buffer.
+    """`run_if` for each state and its inputs, one after another, so all share a scratch buffer.
 
     XLA orders operations only by their data. So each loop reports whether it ran, and that report
     is the next loop's flag.

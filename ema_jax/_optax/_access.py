@@ -5,7 +5,6 @@ outside that state, and follow the rate that it last used.
 """
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -25,24 +24,26 @@ from _ema_jax.chains import (
 )
 from _ema_jax.paths import Path, PyTree, name_of, unwrapped_path
 from ema_jax._base._arguments import MAX_STEP, step_count
-from ema_jax._base._arrays import copy_like, placed_like, without_gradient, zeroed
-from ema_jax._base._paths import by_path, is_placeholder, join, map_leaves, pair_up
+from ema_jax._base._arrays import copy_like, placed_like, without_gradient, zero_floats
+from ema_jax._base._paths import by_path, is_placeholder, join_parts, map_leaves, pair_up
 from ema_jax._core._tree_step import step_tree
 from ema_jax._optax._stale import RATE_WHEN_SET, warn_if_stale
-from ema_jax._state import ParamsEmaState, TrailState, typed
+from ema_jax._state import ParamsEmaState, TrailState, restore_type
 
 
-def averages_in(opt_state: PyTree) -> Iterator[Found]:
+def list_averages(opt_state: PyTree) -> list[Found]:
     """Every average in a tree, with its state's own type even if it was restored as a dict."""
+    averages = []
     for found in states_in(opt_state):
         if found.trail:
-            found = found._replace(trail=typed(TrailState, found.trail))
-        yield found._replace(state=typed(ParamsEmaState, found.state))
+            found = found._replace(trail=restore_type(TrailState, found.trail))
+        averages.append(found._replace(state=restore_type(ParamsEmaState, found.state)))
+    return averages
 
 
-def find(opt_state: PyTree, name: str | None, check_order: bool) -> list[Found]:
+def find_average(opt_state: PyTree, name: str | None, check_order: bool) -> list[Found]:
     """The parts of the one average that is meant. Raises if there is none, or it is misplaced."""
-    everything = list(averages_in(opt_state))
+    everything = list_averages(opt_state)
     if everything:
         return one_average(everything, name, check_order)
     hint = ""
@@ -57,9 +58,9 @@ def find(opt_state: PyTree, name: str | None, check_order: bool) -> list[Found]:
 
 def read_state(opt_state: PyTree, name: str | None, check_order: bool) -> ParamsEmaState:
     """The average's state, with its parts joined and its counters as bare arrays. No residual."""
-    found = find(opt_state, name, check_order)
+    found = find_average(opt_state, name, check_order)
     parts = [part.state for part in found]
-    average = join([part.ema_params for part in parts], clash=several(found))
+    average = join_parts([part.ema_params for part in parts], clash=several(found))
     skipped = jax.tree.leaves([part.ema_skipped for part in parts])
     return ParamsEmaState(
         ema_step=jax.tree.leaves(parts[0].ema_step)[0],
@@ -69,7 +70,7 @@ def read_state(opt_state: PyTree, name: str | None, check_order: bool) -> Params
     )
 
 
-def drop_in(average: PyTree, params: PyTree) -> PyTree:
+def substitute_average(average: PyTree, params: PyTree) -> PyTree:
     """The average in the structure, dtypes and placement of `params`, which fill what it lacks."""
     pairs = pair_up(average, params)
 
@@ -82,7 +83,7 @@ def drop_in(average: PyTree, params: PyTree) -> PyTree:
     return map_leaves(choose, params)
 
 
-def restarted(average: PyTree, params: PyTree, noun: str = "average") -> PyTree:
+def restart_from(average: PyTree, params: PyTree, noun: str = "average") -> PyTree:
     """A copy of `params` in the structure, dtypes and placement of `average`."""
     pairs = pair_up(average, params, noun).values()
     copies = [copy_like(new, old) for old, new in pairs]
@@ -108,7 +109,7 @@ def ema_params(
     state = read_state(opt_state, name, check_order)
     if params is None:
         return state.ema_params
-    averaged = drop_in(state.ema_params, params)
+    averaged = substitute_average(state.ema_params, params)
     if check_order:
         warn_if_stale(opt_state, state, params)
     return averaged
@@ -116,7 +117,7 @@ def ema_params(
 
 def has_ema(opt_state: PyTree, *, name: str | None = None, check_order: bool = True) -> bool:
     """Whether the state holds an average (of that name). A misplaced one is an error."""
-    found = with_name(list(averages_in(opt_state)), name)
+    found = with_name(list_averages(opt_state), name)
     if check_order:
         check_places(found)
     return bool(found)
@@ -145,10 +146,10 @@ def set_ema(
         The new optimizer state.
     """
     read_state(opt_state, name, check_order)  # Refuses averages that overlap.
-    chosen = {part.path: part.state for part in find(opt_state, name, check_order=False)}
+    chosen = {part.path: part.state for part in find_average(opt_state, name, check_order=False)}
     step = step_count(step)
 
-    def filled(counter: PyTree, value: Any) -> PyTree:
+    def set_counter(counter: PyTree, value: Any) -> PyTree:
         return jax.tree.map(lambda x: copy_like(jnp.full(x.shape, value), x), counter)
 
     def restart(path: Path, node: Any) -> Any:
@@ -156,11 +157,11 @@ def set_ema(
             return node
         old = chosen[path]
         new = old._replace(
-            ema_step=filled(old.ema_step, step),
-            ema_rate=filled(old.ema_rate, RATE_WHEN_SET),
-            ema_params=restarted(old.ema_params, params),
-            ema_residual=jax.tree.map(zeroed, old.ema_residual),
-            ema_skipped=filled(old.ema_skipped, 0),
+            ema_step=set_counter(old.ema_step, step),
+            ema_rate=set_counter(old.ema_rate, RATE_WHEN_SET),
+            ema_params=restart_from(old.ema_params, params),
+            ema_residual=jax.tree.map(zero_floats, old.ema_residual),
+            ema_skipped=set_counter(old.ema_skipped, 0),
         )
         return type(node)(**new._asdict())  # A state that was restored as a dict stays a dict.
 
@@ -189,7 +190,7 @@ def follow(average: PyTree, live: PyTree, step_before: jax.Array, after: ParamsE
     return average
 
 
-def continued(fresh: PyTree, old: PyTree) -> PyTree:
+def copy_old_values(fresh: PyTree, old: PyTree) -> PyTree:
     """`fresh` averages, with a copy of the values of `old` wherever it has the leaf."""
     values = by_path(old)
     # Restored without a target, a leaf in one of Flax's wrappers has gained the key 'value'.

@@ -28,20 +28,20 @@ class _Part(NamedTuple):
     node: Any
 
 
-def is_averaging(node: Any) -> bool:
+def is_averages_only(node: Any) -> bool:
     """Whether this is the state of averages alone, and so none of the optimizer's."""
     return only_averages(node, or_switches=True)
 
 
-def carried(old: PyTree, new: PyTree, params: PyTree) -> dict[Path, Any]:
+def carry_optimizer_arrays(old: PyTree, new: PyTree, params: PyTree) -> dict[Path, Any]:
     """For each array of `new` outside its averages, which may be a shape, the array of `old`."""
     weights = by_path(params)
     some_placed_weight = next(filter(_is_committed, weights.values()), None)
     arrays = {}
     for new_leaf, old_leaf in _matching_leaves(old, new):
         own_weights = _weights_of(new_leaf, weights)
-        array = _checked_array(new_leaf, old_leaf, own_weights)
-        arrays[new_leaf.path] = _on_the_weights_mesh(array, own_weights, some_placed_weight)
+        array = _check_dtype(new_leaf, old_leaf, own_weights)
+        arrays[new_leaf.path] = _place_beside_weights(array, own_weights, some_placed_weight)
     return arrays
 
 
@@ -51,32 +51,32 @@ def _matching_leaves(old: PyTree, new: PyTree) -> Iterator[tuple[_Part, _Part]]:
 
     def is_old_named_chain(node: Any) -> bool:
         # Restored without a target, a named_chain is a dict of states unlike any node of `new`.
-        return _is_dict_of_states(node) and frozenset(_entries(node)) not in keys_in_new
+        return _is_dict_of_states(node) and frozenset(_optimizer_children(node)) not in keys_in_new
 
     def match(path: Path, old: Any, new: Any) -> Iterator[tuple[_Part, _Part]]:
         new_parts = _stages(path, new, _is_new_named_chain)
         old_parts = _stages(path, old, is_old_named_chain)
         if _is_unordered(old, is_old_named_chain) or _is_unordered(new, _is_new_named_chain):
-            old_parts = _in_order_of(new_parts, old_parts)
+            old_parts = _reorder_stages(new_parts, old_parts)
         for new_part, old_part in itertools.zip_longest(new_parts, old_parts):
             if new_part is None or old_part is None or not _are_alike(new_part.node, old_part.node):
-                raise _optimizers_differ(new_part, old_part)
+                raise _mismatch_error(new_part, old_part)
             if is_tree_leaf(new_part.node):
                 yield new_part, old_part
                 continue
-            old_entries = _entries(old_part.node)
-            for key, child in _entries(new_part.node).items():
+            old_entries = _optimizer_children(old_part.node)
+            for key, child in _optimizer_children(new_part.node).items():
                 yield from match((*new_part.path, key), old_entries[key], child)
 
     return match((), old, new)
 
 
 def _has_optimizer_arrays(node: Any) -> bool:
-    leaves = jax.tree.leaves(node, is_leaf=is_averaging)
-    return any(not is_averaging(leaf) for leaf in leaves)
+    leaves = jax.tree.leaves(node, is_leaf=is_averages_only)
+    return any(not is_averages_only(leaf) for leaf in leaves)
 
 
-def _entries(node: Any) -> dict[str, Any]:
+def _optimizer_children(node: Any) -> dict[str, Any]:
     """The children that hold an array of the optimizer's own."""
     if is_tree_leaf(node):
         return {}
@@ -86,7 +86,7 @@ def _entries(node: Any) -> dict[str, Any]:
 
 def _key_sets(node: Any) -> Iterator[frozenset[str]]:
     """The keys of each node of a new state, apart from its chains."""
-    entries = _entries(node)
+    entries = _optimizer_children(node)
     if chain_entries(node) is None and not _is_new_named_chain(node):
         yield frozenset(entries)
     for child in entries.values():
@@ -97,7 +97,7 @@ def _is_dict_of_states(node: Any) -> bool:
     """Whether this is a plain dict with no array directly in it, as a named_chain's state is."""
     if type(node) is not dict or chain_entries(node):
         return False
-    return not any(is_tree_leaf(unwrapped(child)) for child in _entries(node).values())
+    return not any(is_tree_leaf(unwrapped(child)) for child in _optimizer_children(node).values())
 
 
 def _is_new_named_chain(node: Any) -> bool:
@@ -120,7 +120,7 @@ def _stages(path: Path, node: Any, is_named_chain: _NodeTest) -> list[_Part]:
         return []
     if is_flax_wrapper(node):
         node = unwrapped(node)
-    entries = _entries(node) if is_named_chain(node) else chain_entries(node)
+    entries = _optimizer_children(node) if is_named_chain(node) else chain_entries(node)
     if entries is None:
         return [_Part(path, node)]
     stages = []
@@ -129,7 +129,7 @@ def _stages(path: Path, node: Any, is_named_chain: _NodeTest) -> list[_Part]:
     return stages
 
 
-def _in_order_of(new_parts: list[_Part], old_parts: list[_Part]) -> list[_Part]:
+def _reorder_stages(new_parts: list[_Part], old_parts: list[_Part]) -> list[_Part]:
     """Orders the stages of a chain that has lost its order: by their names, or by their fields."""
     remaining = list(old_parts)
     ordered = []
@@ -159,7 +159,7 @@ def _are_alike(new: Any, old: Any) -> bool:
         return is_tree_leaf(old) and (np.shape(old) == new.shape or is_key_data(old, new))
     if hasattr(new, "_fields") and hasattr(old, "_fields") and type(new) is not type(old):
         return False
-    return _entries(new).keys() == _entries(old).keys()
+    return _optimizer_children(new).keys() == _optimizer_children(old).keys()
 
 
 def _weights_of(leaf: _Part, weights: dict[Path, Any]) -> Any:
@@ -171,7 +171,7 @@ def _weights_of(leaf: _Part, weights: dict[Path, Any]) -> Any:
     return None
 
 
-def _checked_array(new: _Part, old: _Part, own_weights: Any) -> Any:
+def _check_dtype(new: _Part, old: _Part, own_weights: Any) -> Any:
     """The old leaf as an array. Raises unless the new optimizer could hold its dtype."""
     array = unwrapped(old.node)
     dtype = new.node.dtype
@@ -182,11 +182,11 @@ def _checked_array(new: _Part, old: _Part, own_weights: Any) -> Any:
     # The moments of 16-bit weights begin in 16 bits, and widen if the gradients are wider.
     may_widen = own_weights is not None and is_narrow(dtype) and dtype == result_type(own_weights)
     if result_type(array) != dtype and not may_widen:
-        raise _optimizers_differ(new, old)
+        raise _mismatch_error(new, old)
     return array
 
 
-def _on_the_weights_mesh(array: Any, own_weights: Any, some_placed_weight: Any) -> Any:
+def _place_beside_weights(array: Any, own_weights: Any, some_placed_weight: Any) -> Any:
     """Places an array beside the weights, so that the train step does not compile again.
 
     One that is on their mesh already stays as it is. Otherwise a moment is sharded like its
@@ -219,22 +219,23 @@ def _is_replicated_counter(new: _Part | None, old: _Part | None) -> bool:
     return is_counter and np.ndim(old.node) == 1 and result_type(old.node) == new.node.dtype
 
 
-def _optimizers_differ(new: _Part | None, old: _Part | None) -> ValueError:
+def _mismatch_error(new: _Part | None, old: _Part | None) -> ValueError:
     if _is_replicated_counter(new, old):
         return ValueError(
-            f"The old state is replicated, as for pmap: it has {_described(old)}. Pass the state "
+            f"The old state is replicated, as for pmap: it has {_describe(old)}. Pass the state "
             "and the weights through flax.jax_utils.unreplicate, and replicate the result."
         )
     return ValueError(
-        f"The optimizers differ: the old state has {_described(old)}, where `tx` has "
-        f"{_described(new)}. Only the averages may change: keep the optimizer and the model."
+        f"The optimizers differ: the old state has {_describe(old)}, where `tx` has "
+        f"{_describe(new)}. Only the averages may change: keep the optimizer and the model."
     )
 
 
-def _described(part: _Part | None) -> str:
+def _describe(part: _Part | None) -> str:
     if part is None:
         return "nothing more"
     node = unwrapped(part.node)
     if is_tree_leaf(node):
         return f"{result_type(node)}{list(np.shape(node))} at {name_of(part.path)!r}"
-    return f"{type(node).__name__}({', '.join(_entries(node))}) at {name_of(part.path)!r}"
+    keys = ", ".join(_optimizer_children(node))
+    return f"{type(node).__name__}({keys}) at {name_of(part.path)!r}"

@@ -18,16 +18,16 @@ from ema_jax._base._arguments import step_count
 from ema_jax._base._arrays import copy_like, placed_like, to_numpy
 from ema_jax._base._paths import by_path, map_leaves
 from ema_jax._base._shard_over import tracing_weights
-from ema_jax._optax._access import averages_in, find, has_ema
-from ema_jax._optax._carry import carried, is_averaging
+from ema_jax._optax._access import find_average, has_ema, list_averages
+from ema_jax._optax._carry import carry_optimizer_arrays, is_averages_only
 from ema_jax._optax._takeover import (
     Average,
+    continue_old_average,
     find_old_averages,
-    from_given_average,
-    from_old_average,
-    matched,
+    group_averages,
+    match_averages,
+    start_from_given_average,
     start_from_values,
-    whole_averages,
 )
 from ema_jax._optax._transform import init_with_schedules
 from ema_jax._state import TrailState
@@ -94,12 +94,12 @@ def migrate_with_names(
     with tracing_weights(params):
         layout = jax.eval_shape(lambda params: tx.init(params), params)
     old_state, olds = find_old_averages(old_state, layout)
-    state = _with_fresh_averages(old_state, layout, tx, params)
+    state = _fill_layout(old_state, layout, tx, params)
 
-    news = whole_averages(state)
-    kept = matched(olds, news)
+    news = group_averages(state)
+    kept = match_averages(olds, news)
     started = [new for new in news if new not in kept]
-    needing_values = [new for new in started if not new.is_trackers]
+    needing_values = [new for new in started if not new.has_tracker]
     _check_arguments(needing_values, step, average)
     dropped = [old for old in olds if old not in kept.values()]
     _warn_if_renamed(dropped, started, average)
@@ -112,12 +112,12 @@ def migrate_with_names(
         state,
         is_leaf=lambda node: is_average(node) or is_trail(node),
     )
-    state = jax.tree.map(_with_injected_counters_in_step, state, is_leaf=_is_injected_average)
-    new_names = {old.names: new.names for new, old in kept.items() if not old.is_kauldrons}
+    state = jax.tree.map(_sync_injected_counters, state, is_leaf=_is_injected_average)
+    new_names = {old.names: new.names for new, old in kept.items() if not old.is_from_kauldron}
     return state, new_names
 
 
-def _with_fresh_averages(
+def _fill_layout(
     old_state: PyTree, layout: PyTree, tx: optax.GradientTransformation, params: PyTree
 ) -> PyTree:
     """`layout`, filled with the optimizer's old arrays and with the averages of `tx.init`."""
@@ -126,18 +126,18 @@ def _with_fresh_averages(
         averages: dict[Path, Any] = {}
 
         def collect(path: Path, node: Any) -> Any:
-            if is_averaging(node):
+            if is_averages_only(node):
                 averages.setdefault(path, node)
             return node
 
-        map_leaves(collect, tx.init(params), is_leaf=is_averaging)
+        map_leaves(collect, tx.init(params), is_leaf=is_averages_only)
         return averages
 
-    nodes = carried(old_state, layout, params)
+    nodes = carry_optimizer_arrays(old_state, layout, params)
     with tracing_weights(params):
         # Under jit the compiler drops the optimizer's fresh moments, so they take no memory.
         nodes |= jax.jit(fresh_averages)(params)
-    return map_leaves(lambda path, _: nodes[path], layout, is_leaf=is_averaging)
+    return map_leaves(lambda path, _: nodes[path], layout, is_leaf=is_averages_only)
 
 
 def _check_arguments(started: list[Average], step: ArrayLike | None, average: PyTree) -> None:
@@ -163,8 +163,8 @@ def _check_arguments(started: list[Average], step: ArrayLike | None, average: Py
 def _warn_if_renamed(dropped: list[Average], started: list[Average], average: PyTree) -> None:
     """Warns if one average is dropped and another begins, which a changed name may have caused."""
     for old, new in itertools.product(dropped, started):
-        starts_from_weights = average is None or new.is_trackers
-        if old.is_trackers == new.is_trackers and starts_from_weights:
+        starts_from_weights = average is None or new.has_tracker
+        if old.has_tracker == new.has_tracker and starts_from_weights:
             warn(
                 f"This drops {old} and starts {new} from the weights. To keep an average, "
                 "keep its name and, in a Tracker, its schedules and mask."
@@ -177,7 +177,7 @@ def _continued_states(kept: dict[Average, Average], params: PyTree) -> dict[Path
     states: dict[Path, Any] = {}
     for new, old in kept.items():
         for part in new.parts:
-            states[part.path] = from_old_average(part.state, old, params)
+            states[part.path] = continue_old_average(part.state, old, params)
             if new.trail is not None:
                 trail = TrailState(*map(placed_like, jax.tree.leaves(old.trail), new.trail))
                 states[(*part.path[:-1], "trail")] = trail
@@ -196,16 +196,18 @@ def _started_states(
     if average is None:
         weights = by_path(params)
         return {part.path: start_from_values(part.state, weights, step) for part in parts}
-    states = {part.path: from_given_average(part.state, average, params, step) for part in parts}
+    states = {}
+    for part in parts:
+        states[part.path] = start_from_given_average(part.state, average, params, step)
     _warn_if_erased(tx, params, int(step_count(step)), states.keys())
     return states
 
 
 def _is_injected_average(node: Any) -> bool:
-    return has_fields(node, "hyperparams", "count") and is_averaging(node)
+    return has_fields(node, "hyperparams", "count") and is_averages_only(node)
 
 
-def _with_injected_counters_in_step(node: Any) -> Any:
+def _sync_injected_counters(node: Any) -> Any:
     """Sets the counters of an `optax.inject_hyperparams` to the step of the average within it.
 
     That wrapper evaluates the average's schedule, and does so at a count of its own:
@@ -213,22 +215,22 @@ def _with_injected_counters_in_step(node: Any) -> Any:
     """
     if not _is_injected_average(node):
         return node
-    step = next(averages_in(node)).state.ema_step
+    step = list_averages(node)[0].state.ema_step
     counters = {key: x for key, x in fields(node).items() if key in ("count", "hyperparams_states")}
     return node._replace(**jax.tree.map(lambda x: copy_like(step, x), counters))
 
 
-def followed_name(
+def choose_ema_name(
     state: PyTree, old_name: str | None, new_names: dict[Path, Path], old_state: PyTree
 ) -> tuple[str | None, bool]:
     """The `ema_name` for a migrated `state`, and whether it means the average that `old_name` did.
 
     `new_names` is from `migrate_with_names`. The name is None where the state needs none.
     """
-    everything = list(averages_in(state))
+    everything = list_averages(state)
     names = None
     if has_ema(old_state, name=old_name, check_order=False):
-        names = new_names.get(find(old_state, old_name, check_order=False)[0].names)
+        names = new_names.get(find_average(old_state, old_name, check_order=False)[0].names)
 
     if names is None:  # There was no such average, or it was dropped. Follow the first.
         own = [part for part in everything if part.trail is None] or everything
@@ -268,7 +270,7 @@ def _next_and_final_decays(
     """For each average of `tx`. Traced, since optax.inject_hyperparams makes a decay a tracer."""
     state, schedules = init_with_schedules(tx, params)
     decays = {}
-    for part in averages_in(state):
+    for part in list_averages(state):
         for ema_rate, schedule in schedules:
             if ema_rate is part.state.ema_rate:
                 next_decay = _next_decay(schedule, step)

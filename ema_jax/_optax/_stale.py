@@ -66,17 +66,17 @@ def warn_if_step_kept_stale(
     # A rate of 1 overwrites the average, as with start_step=1. Under optax.MultiSteps, the update
     # that may overwrite it can be still to come.
     is_first_step = _age_to_check(before) == 0 and _optimizer_steps(run, step) == 0
-    if is_first_step and (_value(after.ema_step) == 0 or _value(after.ema_rate) == 1):
+    if is_first_step and (_read_counter(after.ema_step) == 0 or _read_counter(after.ema_rate) == 1):
         return
     warn_if_stale(run, before, params, step)
 
 
 def _age_to_check(state: ParamsEmaState) -> int | None:
     """The average's count of steps. None if that cannot be read, or it was set on purpose."""
-    rate = _value(state.ema_rate)
+    rate = _read_counter(state.ema_rate)
     if rate is None or np.signbit(rate):  # See RATE_WHEN_SET.
         return None
-    return _value(state.ema_step)
+    return _read_counter(state.ema_step)
 
 
 def _warn_if_weights_were_replaced(state: ParamsEmaState, params: PyTree) -> None:
@@ -95,9 +95,9 @@ def _warn_if_weights_were_replaced(state: ParamsEmaState, params: PyTree) -> Non
 def _optimizer_steps(run: PyTree, step: Any) -> int:
     """The steps that the run has taken, by the highest of its counters."""
     # Under optax.MultiSteps, `step` and any count outside the wrapper count mini-steps.
-    if gradient_steps := _counts(run, "gradient_step"):
+    if gradient_steps := _read_counts(run, "gradient_step"):
         return max(gradient_steps)
-    return max([_value(step) or 0, *_counts(run, "count")])
+    return max([_read_counter(step) or 0, *_read_counts(run, "count")])
 
 
 def _sampled_distance(average: PyTree, params: PyTree) -> tuple[float, float]:
@@ -112,7 +112,7 @@ def _sampled_distance(average: PyTree, params: PyTree) -> tuple[float, float]:
     squared_gap = 0.0
     squared_norm = 0.0
     for pair in candidates[-_SAMPLED_LEAVES:]:
-        averaged, weights = map(_on_host, pair)
+        averaged, weights = map(_read_leaf, pair)
         if averaged is None or weights is None or averaged.shape != weights.shape:
             continue
         finite = np.isfinite(averaged) & np.isfinite(weights)
@@ -124,7 +124,7 @@ def _sampled_distance(average: PyTree, params: PyTree) -> tuple[float, float]:
     return squared_gap, squared_norm
 
 
-def _counts(tree: PyTree, field: str) -> list[int]:
+def _read_counts(tree: PyTree, field: str) -> list[int]:
     """The integer counters of this name, in any state of the tree other than an average."""
 
     def stops_search(node: Any) -> bool:
@@ -136,21 +136,21 @@ def _counts(tree: PyTree, field: str) -> list[int]:
     for counter in jax.tree.leaves(counters):
         # A counter is a scalar, or a vector if pmap replicated it.
         if len(getattr(counter, "shape", ())) <= 1:
-            count = _value(counter)
+            count = _read_counter(counter)
             if isinstance(count, int):
                 counts.append(count)
     return counts
 
 
-def _value(counter: Any) -> Any:
+def _read_counter(counter: Any) -> Any:
     """A counter as a Python number, or None if it cannot be read."""
-    array = _on_host(counter)
+    array = _read_leaf(counter)
     if array is None or not array.size:
         return None
     return array.flat[0].item()
 
 
-def _on_host(leaf: Any) -> np.ndarray | None:
+def _read_leaf(leaf: Any) -> np.ndarray | None:
     """The leaf in NumPy. None if it has no value yet, or reading it would need other processes."""
     if isinstance(leaf, Tracer) or not isinstance(leaf, ARRAY_TYPES) or has_shards_elsewhere(leaf):
         return None

@@ -28,7 +28,7 @@ from ema_jax._base._arrays import (
     wrapped_key,
 )
 from ema_jax._base._paths import by_path, is_placeholder, is_tree_leaf, map_leaves, unwrapped
-from ema_jax._optax._access import averages_in
+from ema_jax._optax._access import list_averages
 from ema_jax._optax._stale import RATE_WHEN_SET
 from ema_jax._state import ParamsEmaState, TrailState
 
@@ -43,10 +43,10 @@ class Average:
     names: Path
     trail: TrailState | None  # Its Tracker's checksums. None if it belongs to no Tracker.
     parts: list[Found]
-    is_kauldrons: bool = False
+    is_from_kauldron: bool = False
 
     @property
-    def is_trackers(self) -> bool:
+    def has_tracker(self) -> bool:
         return self.trail is not None
 
     def leaves(self, field: str = "ema_params") -> dict[Path, Any]:
@@ -64,10 +64,10 @@ class Average:
         return repr(name_of(self.names)) if self.names else "the unnamed average"
 
 
-def whole_averages(state: PyTree) -> list[Average]:
+def group_averages(state: PyTree) -> list[Average]:
     """The averages in a state. Parts with the same names and no leaf in common are one average."""
     averages: list[Average] = []
-    for part in averages_in(state):
+    for part in list_averages(state):
         paths = by_path(part.state.ema_params).keys()
         for average in averages:
             if average.names == part.names and paths.isdisjoint(average.leaves()):
@@ -78,45 +78,45 @@ def whole_averages(state: PyTree) -> list[Average]:
     return averages
 
 
-def is_kauldron_stage(node: Any) -> bool:
+def _is_kauldron_stage(node: Any) -> bool:
     """Whether this is the state of Kauldron's average, typed or as a plain dict."""
     known = fields(node)
     return known.keys() == {"count", "ema_params"} and is_tree_leaf(unwrapped(known["count"]))
 
 
-def with_kauldron_stages_as_ours(opt_state: PyTree) -> tuple[PyTree, set[Path]]:
+def _convert_kauldron_stages(opt_state: PyTree) -> tuple[PyTree, set[Path]]:
     """The state with each of Kauldron's stages in the form of our own, and the paths of those."""
     paths = set()
 
     def convert(path: Path, node: Any) -> Any:
-        if not is_kauldron_stage(node):
+        if not _is_kauldron_stage(node):
             return node
         paths.add(path)
         stage = fields(node)
         no_rate: Any = np.float32(0)
         return ParamsEmaState(stage["count"], no_rate, stage["ema_params"])
 
-    return map_leaves(convert, opt_state, is_leaf=is_kauldron_stage), paths
+    return map_leaves(convert, opt_state, is_leaf=_is_kauldron_stage), paths
 
 
 def find_old_averages(old_state: PyTree, layout: PyTree) -> tuple[PyTree, list[Average]]:
     """The old state and its averages, among them Kauldron's if the new state can take that over."""
-    has_own_average = any(part.trail is None for part in averages_in(layout))
-    if not has_own_average or holds(layout, is_kauldron_stage):
-        return old_state, whole_averages(old_state)
-    old_state, kauldrons_paths = with_kauldron_stages_as_ours(old_state)
-    olds = whole_averages(old_state)
+    has_own_average = any(part.trail is None for part in list_averages(layout))
+    if not has_own_average or holds(layout, _is_kauldron_stage):
+        return old_state, group_averages(old_state)
+    old_state, kauldron_paths = _convert_kauldron_stages(old_state)
+    olds = group_averages(old_state)
     for old in olds:
-        old.is_kauldrons = old.parts[0].path in kauldrons_paths
+        old.is_from_kauldron = old.parts[0].path in kauldron_paths
     return old_state, olds
 
 
-def matched(olds: list[Average], news: list[Average]) -> dict[Average, Average]:
+def match_averages(olds: list[Average], news: list[Average]) -> dict[Average, Average]:
     """The old average of each new one that has one. The rules are tried from the strictest."""
-    olds = sorted(olds, key=lambda old: old.is_kauldrons)  # Our own come first.
+    olds = sorted(olds, key=lambda old: old.is_from_kauldron)  # Our own come first.
     unnamed_olds = [old for old in olds if not old.names]
     unnamed_news = [new for new in news if not new.names]
-    kauldrons = [old for old in olds if old.is_kauldrons]
+    kauldrons = [old for old in olds if old.is_from_kauldron]
 
     def have_the_same_names(old: Average, new: Average) -> bool:
         return old.names == new.names
@@ -148,7 +148,7 @@ def matched(olds: list[Average], news: list[Average]) -> dict[Average, Average]:
 def _may_continue(old: Average, new: Average) -> bool:
     """A Tracker's average goes on only with the same schedules, and no leaf that it never saw."""
     if old.trail is None or new.trail is None:
-        return old.is_trackers == new.is_trackers
+        return old.has_tracker == new.has_tracker
     if _schedules_checksum(old.trail) != _schedules_checksum(new.trail):
         return False
     stored = old.leaves().keys()
@@ -160,18 +160,18 @@ def _schedules_checksum(trail: TrailState) -> Any:
     return to_numpy(jax.tree.leaves(trail.ema_trail_schedules)[0])
 
 
-def from_old_average(fresh: ParamsEmaState, old: Average, params: PyTree) -> ParamsEmaState:
+def continue_old_average(fresh: ParamsEmaState, old: Average, params: PyTree) -> ParamsEmaState:
     """`fresh` with the values and counters of `old`. A leaf that `old` lacks starts anew."""
     weights = by_path(params)
-    values = _by_weights_path(old.leaves(), weights, _OLD)
-    residuals = _by_weights_path(old.leaves("ema_residual"), weights, _OLD)
+    values = _match_weight_paths(old.leaves(), weights, _OLD)
+    residuals = _match_weight_paths(old.leaves("ema_residual"), weights, _OLD)
 
     def average(path: Path, like: Any) -> Any:
         if is_placeholder(like):
             return like
         if path not in values:
             return copy_like(weights[path], like)
-        value = _checked(path, values[path], like, _OLD)
+        value = _check_shape(path, values[path], like, _OLD)
         is_wider = is_averaged(like.dtype) and like.dtype.itemsize > value.dtype.itemsize
         if is_wider and path in residuals:  # The new dtype can hold what the old one lost.
             lost = to_device(placed_like(residuals[path], like))
@@ -200,17 +200,17 @@ def from_old_average(fresh: ParamsEmaState, old: Average, params: PyTree) -> Par
     )
 
 
-def from_given_average(
+def start_from_given_average(
     fresh: ParamsEmaState, average: PyTree, params: PyTree, step: ArrayLike
 ) -> ParamsEmaState:
     """`fresh` with a copy of an average that other code kept, and its schedule at `step`."""
     weights = by_path(params)
     given = by_path(average, placeholders=True)
     left_out = {unwrapped_path(path) for path, leaf in given.items() if is_placeholder(leaf)}
-    values = _by_weights_path(by_path(average), weights, _GIVEN)
+    values = _match_weight_paths(by_path(average), weights, _GIVEN)
     for path, like in by_path(fresh.ema_params).items():
         if path in values:
-            values[path] = _checked(path, array_leaf(path, values[path]), like, _GIVEN)
+            values[path] = _check_shape(path, array_leaf(path, values[path]), like, _GIVEN)
             _check_kind(path, values[path], like)
         elif left_out.intersection(prefixes(path)):
             values[path] = weights[path]
@@ -243,7 +243,7 @@ def start_from_values(
     )
 
 
-def _by_weights_path(
+def _match_weight_paths(
     leaves: dict[Path, Any], weights: dict[Path, Any], noun: str
 ) -> dict[Path, Any]:
     """`leaves`, without the key that a Flax wrapper gains if it is restored without a target."""
@@ -259,7 +259,7 @@ def _by_weights_path(
     return renamed
 
 
-def _checked(path: Path, value: Any, like: Any, noun: str) -> Any:
+def _check_shape(path: Path, value: Any, like: Any, noun: str) -> Any:
     """`value`, if it has the shape of `like`. A PRNG key's stored data becomes a key again."""
     if is_key_data(value, like):
         value = wrapped_key(value, like)

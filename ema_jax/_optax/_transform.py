@@ -22,7 +22,7 @@ from ema_jax._base._arrays import (
     scalar_beside,
     storage_dtype,
     to_host,
-    zeroed,
+    zero_floats,
 )
 from ema_jax._base._mask import apply_mask
 from ema_jax._base._paths import by_path, is_placeholder, map_leaves, pair_up
@@ -44,7 +44,7 @@ class Averaging(optax.GradientTransformationExtraArgs):
     schedule: Schedule
 
 
-def averaging(init: Any, update: Any, schedule: Schedule) -> Averaging:
+def make_averaging(init: Any, update: Any, schedule: Schedule) -> Averaging:
     """An `Averaging`, whose constructor is that of optax's named tuple and takes no schedule."""
     transform = Averaging(init, update)
     transform.schedule = schedule
@@ -97,7 +97,8 @@ def ema(
     # not check these, since only in `init` does a mask see the types of NNX's variables.
     known_layouts: set[_Layout] = set()
 
-    def stored(tree: PyTree) -> PyTree:
+    def to_storage(tree: PyTree) -> PyTree:
+        """Moves a tree to the memory that the average is kept in."""
         if not offload:
             return tree
         return jax.tree.map(lambda leaf: to_host(leaf) if _is_offloaded(leaf) else leaf, tree)
@@ -111,8 +112,8 @@ def ema(
         state = ParamsEmaState(
             ema_step=scalar_beside(beside, 0, jnp.int32),
             ema_rate=scalar_beside(beside, 0, jnp.float32),
-            ema_params=stored(average),
-            ema_residual=stored(jax.tree.map(zeroed, average)) if compensated else None,
+            ema_params=to_storage(average),
+            ema_residual=to_storage(jax.tree.map(zero_floats, average)) if compensated else None,
             ema_skipped=scalar_beside(beside, 0, jnp.int32) if skip_nonfinite else None,
         )
         _schedules_made.get([]).append((state.ema_rate, schedule))
@@ -122,8 +123,8 @@ def ema(
     def step(state: ParamsEmaState, weights: PyTree) -> ParamsEmaState:
         scheduled_rate = schedule.rate(state.ema_step)
         average, residual, used_rate = step_tree(
-            stored(state.ema_params),
-            stored(state.ema_residual),
+            to_storage(state.ema_params),
+            to_storage(state.ema_residual),
             weights,
             scheduled_rate,
             state.ema_step,
@@ -147,7 +148,7 @@ def ema(
             _warn_if_on_device(state)
         return updates, step(state, _weights_after(updates, state, params))
 
-    return averaging(init, update, schedule)
+    return make_averaging(init, update, schedule)
 
 
 def init_with_schedules(
@@ -256,7 +257,7 @@ def _weights_after(updates: PyTree, state: ParamsEmaState, params: PyTree) -> Py
         )
     steps = by_path(updates)
 
-    def after(path: Path, leaf: Any) -> Any:
+    def apply_update(path: Path, leaf: Any) -> Any:
         change = steps.get(path)
         # Equinox has no update for a frozen leaf, and an integer leaf's gradient is float0.
         if change is None or not jnp.issubdtype(result_type(change), jnp.number):
@@ -265,7 +266,7 @@ def _weights_after(updates: PyTree, state: ParamsEmaState, params: PyTree) -> Py
         return optax.apply_updates(leaf, change)
 
     pairs = pair_up(state.ema_params, params)
-    weights = [after(path, leaf) for path, (_, leaf) in pairs.items()]
+    weights = [apply_update(path, leaf) for path, (_, leaf) in pairs.items()]
     return jax.tree.structure(state.ema_params).unflatten(weights)
 
 
@@ -299,7 +300,7 @@ def switch_ema(period: int, decay: Decay = 0.999, **options: Any) -> Averaging:
         is_due = new.ema_step % period == 0
 
         def switched() -> PyTree:
-            return _updates_to(new.ema_params, params, is_due, updates)
+            return _switch_updates(new.ema_params, params, is_due, updates)
 
         if must_be_fetched:
             new_updates = jax.lax.cond(any_in_batch(is_due), switched, lambda: updates)
@@ -307,10 +308,10 @@ def switch_ema(period: int, decay: Decay = 0.999, **options: Any) -> Averaging:
             new_updates = switched()
         return new_updates, SwitchEmaState(new)
 
-    return averaging(init, update, schedule)
+    return make_averaging(init, update, schedule)
 
 
-def _updates_to(average: PyTree, params: PyTree, is_due: jax.Array, updates: PyTree) -> PyTree:
+def _switch_updates(average: PyTree, params: PyTree, is_due: jax.Array, updates: PyTree) -> PyTree:
     """The updates that take `params` to `average` if the switch is due, and else `updates`."""
     pairs = pair_up(average, params)
 

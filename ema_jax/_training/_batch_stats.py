@@ -41,27 +41,27 @@ def recompute_batch_stats(
         variables: All that `apply` needs, such as `state.ema_variables`.
         batches: The data, read once. Each is a tree of arrays that share a leading axis.
     """
-    batches = (batch for batch in batches if _size(batch))
+    batches = (batch for batch in batches if _batch_size(batch))
     first = next(batches, None)
     if first is None:
         raise ValueError("`batches` is empty. Pass at least one; an iterator may be used up.")
     layers = _updated_layers(apply, variables, first)
     momentum = _momentum_by_layer(apply, variables, layers, first)
 
-    zeros = _filled(variables, layers, 0.0)
+    zeros = _fill_statistics(variables, layers, 0.0)
     totals = dict.fromkeys(layers, _Statistics(np.zeros(()), np.zeros(())))
     seen = 0
     for index, batch in enumerate(itertools.chain([first], batches)):
-        size = _size(batch)
+        size = _batch_size(batch)
         seen += size
-        for layer, reported in _reported(apply, zeros, batch, layers).items():
+        for layer, reported in _read_statistics(apply, zeros, batch, layers).items():
             statistics = _Statistics(*(each / (1 - momentum[layer]) for each in reported))
             if not np.isfinite(statistics).all():
                 raise ValueError(
                     f"Batch {index} gives the layer {name_of(layer)!r} non-finite statistics. "
                     "Check the data and the weights."
                 )
-            totals[layer] = _pooled(totals[layer], statistics, size / seen)
+            totals[layer] = _pool(totals[layer], statistics, size / seen)
 
     def fresh(path: Path, leaf: Any) -> Any:
         if not _is_statistic(path, totals):
@@ -79,7 +79,7 @@ def _updated_layers(apply: _Apply, variables: PyTree, batch: Any) -> list[Path]:
     for path in paths:
         if path[-1:] == ("var",) and (*path[:-1], "mean") in paths:
             layers.append(path[:-1])
-    probe = _reported(apply, _filled(variables, layers, _ENORMOUS), batch, layers)
+    probe = _read_statistics(apply, _fill_statistics(variables, layers, _ENORMOUS), batch, layers)
     updated = [layer for layer in probe if np.not_equal(probe[layer], _ENORMOUS).any()]
     if not updated:
         raise ValueError(
@@ -95,7 +95,7 @@ def _momentum_by_layer(
 ) -> dict[Path, float]:
     """The momentum of each layer that `apply` updates."""
     # Do not reuse the first probe: in it, frozen layers normalised with the enormous values.
-    probe = _reported(apply, _filled(variables, layers, _ENORMOUS), batch, layers)
+    probe = _read_statistics(apply, _fill_statistics(variables, layers, _ENORMOUS), batch, layers)
     momentum = {}
     for layer in layers:
         rounded = np.float32(probe[layer].mean.flat[0] / _ENORMOUS)
@@ -104,7 +104,7 @@ def _momentum_by_layer(
     return momentum
 
 
-def _reported(
+def _read_statistics(
     apply: _Apply, variables: PyTree, batch: Any, layers: list[Path]
 ) -> dict[Path, _Statistics]:
     """The statistics that `apply` returns for these layers."""
@@ -118,7 +118,7 @@ def _reported(
     return reported
 
 
-def _pooled(old: _Statistics, new: _Statistics, share: float) -> _Statistics:
+def _pool(old: _Statistics, new: _Statistics, share: float) -> _Statistics:
     """The mean and variance of two groups together, of which `new` is `share`."""
     gap = new.mean - old.mean
     mean = old.mean + share * gap
@@ -130,7 +130,7 @@ def _is_statistic(path: Path, layers: Iterable[Path]) -> bool:
     return path[-1:] in (("mean",), ("var",)) and path[:-1] in layers
 
 
-def _filled(variables: PyTree, layers: list[Path], value: float) -> PyTree:
+def _fill_statistics(variables: PyTree, layers: list[Path], value: float) -> PyTree:
     """`variables` with these layers' statistics set to `value`, in float32 or wider."""
 
     def fill(path: Path, leaf: Any) -> Any:
@@ -142,7 +142,7 @@ def _filled(variables: PyTree, layers: list[Path], value: float) -> PyTree:
     return map_leaves(fill, variables)
 
 
-def _size(batch: Any) -> int:
+def _batch_size(batch: Any) -> int:
     """The elements of the largest array, so that larger images and longer sequences count more."""
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(batch) if np.ndim(leaf)]
     if len({shape[0] for shape in shapes}) != 1:

@@ -11,7 +11,7 @@ from _ema_jax.paths import PyTree, name_of
 from _ema_jax.text import table
 from ema_jax._base._arrays import is_averaged, sharded_like, storage_dtype, to_device
 from ema_jax._base._paths import by_path, pair_up
-from ema_jax._optax._access import find, read_state
+from ema_jax._optax._access import find_average, read_state
 from ema_jax._optax._stale import warn_if_stale
 
 
@@ -83,7 +83,7 @@ def summary(
     """
     average = read_state(opt_state, name, check_order).ema_params
     pair_up(average, params)  # Raises if these are another model's weights.
-    parts = find(opt_state, name, check_order=False)
+    parts = find_average(opt_state, name, check_order=False)
     residual = jax.tree.leaves([part.state.ema_residual for part in parts])
 
     stored = by_path(average)

@@ -90,14 +90,14 @@ def _selected_paths(variables: Variables, mask: PyTree) -> list[str]:
     """The paths that the mask selects. Variables that share a path share the mask's answer."""
     weights = {variable.path: variable.value for variable in variables.values()}
     if isinstance(mask, Mapping):  # Nested, so that one key can stand for a whole layer.
-        masked = apply_mask(_nested(mask), _nested(weights))
+        masked = apply_mask(_nest_by_slashes(mask), _nest_by_slashes(weights))
     else:
         masked = apply_mask(mask, weights)
     selected = {name_of(path) for path in by_path(masked)}
     return [path for path, variable in variables.items() if variable.path in selected]
 
 
-def _nested(tree: PyTree) -> PyTree:
+def _nest_by_slashes(tree: PyTree) -> PyTree:
     """The same leaves in nested dicts, with a level for each `/` in a key."""
     return unflatten_dict({name_of(path): leaf for path, leaf in by_path(tree).items()}, sep="/")
 

@@ -50,7 +50,7 @@ def search(run: Run, losses_of: Callable[[list[Candidate]], list[float]]) -> lis
         The candidates that were scored, from the narrowest to the widest.
     """
     raw, averages = _candidates(run)
-    usable = _usable(run, averages)
+    usable = _keep_within_reach(run, averages)
     budget = MAX_EVALUATIONS - len(raw)
 
     line = LineSearch(len(usable))
@@ -105,7 +105,7 @@ def _widths_from(narrowest: float) -> list[float]:
     return widths
 
 
-def _usable(run: Run, averages: list[Candidate]) -> list[Candidate]:
+def _keep_within_reach(run: Run, averages: list[Candidate]) -> list[Candidate]:
     """The averages within reach. If none is, those nearest to it, with a warning."""
     within_reach = [average for average in averages if average.plan.error <= REACH]
     if within_reach:

@@ -182,7 +182,7 @@ def sweep(
             planned = plans(run, map(resolve, given))
             errors = [plan.error for plan in planned]
             trials = list(map(_Trial, given, errors, metrics_of(planned)))
-    return _ranked(trials, sign, run.step)
+    return _rank(trials, sign, run.step)
 
 
 def _given_targets(targets: Iterable[Decay] | str) -> list[Decay] | None:
@@ -213,7 +213,7 @@ def _search_trials(
     return [_Trial(schedule, plan.error, metrics[schedule]) for schedule, plan in scored]
 
 
-def _ranked(trials: list[_Trial], sign: int, step: int) -> Sweep:
+def _rank(trials: list[_Trial], sign: int, step: int) -> Sweep:
     """The result of these trials. A metric that some trial lacks is NaN there."""
     names = dict.fromkeys(name for trial in trials for name in trial.metrics)
     metrics = {}

@@ -27,7 +27,7 @@ from ema_jax._base._arrays import is_averaged, is_key, to_device, to_numpy, wait
 from ema_jax._base._paths import by_path, is_placeholder
 from ema_jax._optax._access import read_state
 from ema_jax._optax._transform import ema
-from ema_jax._state import TrailState, typed
+from ema_jax._state import TrailState, restore_type
 from ema_jax.posthoc import _folder
 from ema_jax.posthoc._fit import MAX_SCHEDULES, MAX_SNAPSHOTS
 from ema_jax.posthoc._trail import LENGTH, trail
@@ -266,6 +266,7 @@ def _trail_on_host(opt_state: PyTree) -> TrailState | None:
     """The first trail in the optimizer state, as NumPy arrays."""
     for node in jax.tree.leaves(opt_state, is_leaf=is_trail):
         if is_trail(node):
-            arrays: list[Any] = [to_numpy(x) for x in jax.tree.leaves(typed(TrailState, node))]
+            state = restore_type(TrailState, node)  # In a dict, the fields would be sorted.
+            arrays: list[Any] = [to_numpy(leaf) for leaf in jax.tree.leaves(state)]
             return TrailState(*arrays) if arrays else None
     return None
