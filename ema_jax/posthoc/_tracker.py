@@ -4,6 +4,7 @@ Beside its averages, a Tracker's state holds the *trail*: a checksum of the run'
 recent step (see `_trail.py`). `save` uses it to tell which saved snapshots the state descends from.
 """
 
+import glob
 import json
 import logging
 import sys
@@ -20,7 +21,7 @@ from jax.typing import DTypeLike
 
 from _ema_jax.chains import is_trail
 from _ema_jax.io.listing import exists
-from _ema_jax.io.locations import Location, PathLike
+from _ema_jax.io.locations import Location, PathLike, is_remote
 from _ema_jax.paths import Path, PyTree
 from ema_jax._base._arguments import refuse_replicated, requested_dtype
 from ema_jax._base._arrays import is_averaged, is_key, to_device, to_numpy, wait_for_processes
@@ -242,7 +243,11 @@ class Tracker:
     def _write(self, path: Location, checksum: int, averages: list[_Leaves]) -> None:
         """Starts to write one step's snapshots, with the trail's checksum at that step."""
         if self._writer is None:
-            self._writer = ocp.AsyncCheckpointer(ocp.PyTreeCheckpointHandler())
+            # Orbax finds a database's parts by a glob, which on a bucket expands the folder's name
+            # too. It then merges none, and the snapshot cannot be read.
+            is_pattern = is_remote(path) and glob.escape(str(path)) != str(path)
+            handler = ocp.PyTreeCheckpointHandler(use_ocdbt=not is_pattern)
+            self._writer = ocp.AsyncCheckpointer(handler)
             _folder.writers[self._writer] = self._folder
         item = {}  # Leaves are stored by number. The manifest has their paths, in this order.
         for index, average in enumerate(averages):
