@@ -46,11 +46,12 @@ class TrainState(train_state.TrainState):
         collections: The live collections other than `params`, such as `batch_stats`.
         ema_collections: The averages of those that are averaged.
 
-    >>> import ema_jax
-    >>> tx = optax.chain(optax.sgd(1.0), ema_jax.ema(0.5, dynamic=False))
-    >>> state = TrainState.create(apply_fn=None, params={"w": jnp.zeros(1)}, tx=tx)
-    >>> state.apply_gradients(grads={"w": -jnp.ones(1)}).ema_params
-    {'w': Array([0.5], dtype=float32)}
+    Examples:
+        >>> import ema_jax
+        >>> tx = optax.chain(optax.sgd(1.0), ema_jax.ema(0.5, dynamic=False))
+        >>> state = TrainState.create(apply_fn=None, params={"w": jnp.zeros(1)}, tx=tx)
+        >>> state.apply_gradients(grads={"w": -jnp.ones(1)}).ema_params
+        {'w': Array([0.5], dtype=float32)}
     """
 
     # Keyword-only, so that a subclass can add fields with no default.

@@ -32,10 +32,11 @@ class _MomentumState(NamedTuple):
 def sgd(learning_rate: float, momentum: float) -> optax.GradientTransformationExtraArgs:
     """Momentum SGD with a learning rate that `decay_learning_rate` can lower.
 
-    >>> tx, params = sgd(0.5, 0.9), jnp.zeros(1)
-    >>> _, opt_state = tx.update(jnp.ones(1), tx.init(params))
-    >>> velocities(decay_learning_rate(opt_state, 0.5))
-    Array([-0.25], dtype=float32)
+    Examples:
+        >>> tx, params = sgd(0.5, 0.9), jnp.zeros(1)
+        >>> _, opt_state = tx.update(jnp.ones(1), tx.init(params))
+        >>> velocities(decay_learning_rate(opt_state, 0.5))
+        Array([-0.25], dtype=float32)
     """
     if callable(learning_rate):
         raise TypeError(

@@ -43,8 +43,9 @@ def select(*patterns: str, exclude: str | Iterable[str] = ()) -> Callable[[PyTre
     `*` also crosses `/`, and a pattern that names a subtree takes all of it. With no patterns,
     all that is not excluded is taken. A pattern that matches nothing is an error.
 
-    >>> select("encoder/*", exclude="*/bias")({"encoder": {"kernel": 0, "bias": 0}, "head": 0})
-    {'encoder': {'bias': False, 'kernel': True}, 'head': False}
+    Examples:
+        >>> select("encoder/*", exclude="*/bias")({"encoder": {"kernel": 0, "bias": 0}, "head": 0})
+        {'encoder': {'bias': False, 'kernel': True}, 'head': False}
     """
     exclude = (exclude,) if isinstance(exclude, str) else tuple(exclude)
     for pattern in (*patterns, *exclude):

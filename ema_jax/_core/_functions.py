@@ -27,9 +27,10 @@ def ema_init(params: PyTree, *, dtype: DTypeLike | None = None, mask: PyTree = N
         dtype: What to store floating leaves in, if not float32 or wider.
         mask: Which leaves to keep, as for `ema`. The rest become `optax.MaskedNode()`.
 
-    >>> import jax.numpy as jnp
-    >>> ema_init({"w": jnp.ones(2, jnp.bfloat16)})
-    {'w': Array([1., 1.], dtype=float32)}
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> ema_init({"w": jnp.ones(2, jnp.bfloat16)})
+        {'w': Array([1., 1.], dtype=float32)}
     """
     requested = requested_dtype(dtype)
 
@@ -69,10 +70,11 @@ def ema_update(
         start_step: Copy the weights before this step, then begin the schedule.
         every: Update on each `every`-th step only, keeping the horizon.
 
-    >>> import jax.numpy as jnp
-    >>> ema = ema_init(jnp.zeros(2))
-    >>> ema_update(jnp.ones(2), ema, 0, 0.75, dynamic=False)
-    Array([0.25, 0.25], dtype=float32)
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> ema = ema_init(jnp.zeros(2))
+        >>> ema_update(jnp.ones(2), ema, 0, 0.75, dynamic=False)
+        Array([0.25, 0.25], dtype=float32)
     """
     if ema is None or params is None:
         raise ValueError(

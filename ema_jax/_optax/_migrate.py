@@ -66,14 +66,16 @@ def migrate(
             subtree that is `None` starts from the weights. A warning says if the schedule's
             warm-up at `step` would at once erase most of it.
 
-    >>> import jax.numpy as jnp
-    >>> import ema_jax
-    >>> adam, params = optax.adam(0.1), jnp.ones(2)
-    >>> tx = optax.chain(adam, ema_jax.ema(0.999))
-    >>> ema_jax.ema_params(migrate(adam.init(params), tx, params, step=0))
-    Array([1., 1.], dtype=float32)
-    >>> ema_jax.ema_params(migrate(adam.init(params), tx, params, step=9000, average=params / 2))
-    Array([0.5, 0.5], dtype=float32)
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import ema_jax
+        >>> adam, params = optax.adam(0.1), jnp.ones(2)
+        >>> tx = optax.chain(adam, ema_jax.ema(0.999))
+        >>> ema_jax.ema_params(migrate(adam.init(params), tx, params, step=0))
+        Array([1., 1.], dtype=float32)
+        >>> state = migrate(adam.init(params), tx, params, step=9000, average=params / 2)
+        >>> ema_jax.ema_params(state)
+        Array([0.5, 0.5], dtype=float32)
     """
     new_state, _ = migrate_with_names(opt_state, tx, params, step, average)
     return new_state

@@ -83,12 +83,13 @@ def ema(
     Returns:
         An `optax.GradientTransformationExtraArgs`, whose `schedule` is the schedule in use.
 
-    >>> import ema_jax
-    >>> tx = optax.chain(optax.sgd(1.0), ema(0.5, dynamic=False))
-    >>> params = jnp.zeros(1)
-    >>> updates, opt_state = tx.update(-jnp.ones(1), tx.init(params), params)
-    >>> ema_jax.ema_params(opt_state)
-    Array([0.5], dtype=float32)
+    Examples:
+        >>> import ema_jax
+        >>> tx = optax.chain(optax.sgd(1.0), ema(0.5, dynamic=False))
+        >>> params = jnp.zeros(1)
+        >>> updates, opt_state = tx.update(-jnp.ones(1), tx.init(params), params)
+        >>> ema_jax.ema_params(opt_state)
+        Array([0.5], dtype=float32)
     """
     schedule = resolve(decay, dynamic, start_step, every)
     dtype = requested_dtype(dtype)

@@ -54,12 +54,13 @@ def keep_best(
         Pure, jittable `init(tree)`, `update(state, tree, value)` and `restore(state)`. The state
         shows `should_stop`, `best_epoch` (counted from 0; -1 for none) and `best_value`.
 
-    >>> best = keep_best(patience=1)
-    >>> state = best.init(0)
-    >>> for weights, loss in [(10, 0.9), (20, 0.5), (30, 0.7)]:
-    ...     state = best.update(state, weights, loss)
-    >>> print(state.should_stop, state.best_epoch, best.restore(state))
-    True 1 20
+    Examples:
+        >>> best = keep_best(patience=1)
+        >>> state = best.init(0)
+        >>> for weights, loss in [(10, 0.9), (20, 0.5), (30, 0.7)]:
+        ...     state = best.update(state, weights, loss)
+        >>> print(state.should_stop, state.best_epoch, best.restore(state))
+        True 1 20
     """
     patience = max(integer("patience", patience, 0), 1)
     sign = sign_of_mode(mode)

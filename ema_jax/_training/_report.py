@@ -72,14 +72,15 @@ def summary(
 
     It reads no values, so it also takes the result of `jax.eval_shape`.
 
-    >>> import ema_jax
-    >>> params = {"w": jnp.ones((30, 20), jnp.bfloat16), "n": jnp.int32(0), "head": jnp.ones(5)}
-    >>> print(summary(ema_jax.ema(mask=ema_jax.select(exclude="head")).init(params), params))
-    leaf  treatment  shape     dtype    bytes
-    head  left out   (5,)      -            0
-    n     copied     ()        int32        4
-    w     averaged   (30, 20)  float32  2,400
-    1 averaged, 1 copied, 1 left out: 2,404 bytes
+    Examples:
+        >>> import ema_jax
+        >>> params = {"w": jnp.ones((30, 20), jnp.bfloat16), "n": jnp.int32(0), "head": jnp.ones(5)}
+        >>> print(summary(ema_jax.ema(mask=ema_jax.select(exclude="head")).init(params), params))
+        leaf  treatment  shape     dtype    bytes
+        head  left out   (5,)      -            0
+        n     copied     ()        int32        4
+        w     averaged   (30, 20)  float32  2,400
+        1 averaged, 1 copied, 1 left out: 2,404 bytes
     """
     average = read_state(opt_state, name, check_order).ema_params
     pair_up(average, params)  # Raises if these are another model's weights.

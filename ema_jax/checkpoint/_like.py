@@ -18,6 +18,7 @@ from _ema_jax.mix.slices import Shape, Slice
 from _ema_jax.paths import Path, PyTree, name_of, nested, some_names, unwrapped_path
 from _ema_jax.recipe import Exclude
 from ema_jax._base._arguments import ARRAY_TYPES
+from ema_jax._base._arrays import is_key
 from ema_jax._base._mask import apply_mask
 from ema_jax._base._paths import by_path, is_flax_wrapper
 
@@ -164,10 +165,6 @@ def _in_other_variables(like: PyTree, stored: Collection[Path]) -> list[Path]:
     jax.tree.map_with_path(collect, like, is_leaf=is_flax_wrapper)
     trained = {kind for path, kind in kinds.items() if path in stored}
     return [path for path, kind in kinds.items() if kind not in trained]
-
-
-def is_key(leaf: Any) -> bool:
-    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _as_stored(leaf: Any) -> Any:

@@ -18,8 +18,7 @@ from _ema_jax.mix.mix import Mix
 from _ema_jax.mix.slices import index_of
 from _ema_jax.paths import Path, PyTree
 from _ema_jax.planning import plan
-from _ema_jax.text import choice
-from ema_jax._base._arguments import one_number
+from ema_jax._base._arguments import one_number, sign_of_mode
 from ema_jax.checkpoint._average import listed, request_for_tree
 from ema_jax.checkpoint._like import widened_for
 from ema_jax.checkpoint._trees import read_tree, read_trees, wanted_regions
@@ -59,7 +58,7 @@ def soup(
         like: As for `average`.
         item: As for `average`.
     """
-    sign = 1 if choice("mode", mode, "min", "max") == "min" else -1
+    sign = sign_of_mode(mode)
     paths = listed(paths)
     request = request_for_tree(like, item)
     # Which of them are summed is not known yet, so this checks that any of them could be.

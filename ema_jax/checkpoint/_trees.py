@@ -11,9 +11,9 @@ from _ema_jax.mix.mix import Mix
 from _ema_jax.mix.slices import Slice, index_of, intersection, shape_of, size_of, whole
 from _ema_jax.paths import Path, PyTree, name_of, nested
 from ema_jax._base._arguments import array_leaf
-from ema_jax._base._arrays import placed_like, to_numpy, wrapped_key
+from ema_jax._base._arrays import is_key, placed_like, to_numpy, wrapped_key
 from ema_jax._base._paths import is_placeholder, map_leaves
-from ema_jax.checkpoint._like import is_key, matched, shard_slice, sharding_of
+from ema_jax.checkpoint._like import matched, shard_slice, sharding_of
 
 _Shards: TypeAlias = dict[Path, dict[Slice, np.ndarray]]
 

@@ -53,9 +53,10 @@ def fit(snapshots: Iterable[tuple[Decay, int]], target: Decay, step: int) -> Fit
         target: A schedule, or a number as `ema` takes it.
         step: The steps done.
 
-    >>> from ema_jax.schedules import constant, uniform
-    >>> fit([(constant(0), 1), (constant(0), 2)], uniform(), 2).coefficients.round(6)
-    array([0.5, 0.5])
+    Examples:
+        >>> from ema_jax.schedules import constant, uniform
+        >>> fit([(constant(0), 1), (constant(0), 2)], uniform(), 2).coefficients.round(6)
+        array([0.5, 0.5])
     """
     known = [(resolve(schedule), run_length("steps done", done)) for schedule, done in snapshots]
     wanted = (resolve(target), run_length("step", step))

@@ -30,8 +30,9 @@ _FACTORIES = {
 def to_config(schedule: ScheduleLike) -> dict[str, Any]:
     """A dict that `json.dumps` takes: the schedule's name and its arguments.
 
-    >>> to_config(_decays.every(4, _decays.power(0.1)))
-    {'name': 'every', 'k': 4, 'schedule': {'name': 'power', 'sigma_rel': 0.1}}
+    Examples:
+        >>> to_config(_decays.every(4, _decays.power(0.1)))
+        {'name': 'every', 'k': 4, 'schedule': {'name': 'power', 'sigma_rel': 0.1}}
     """
     schedule = as_schedule(schedule)
     config: dict[str, Any] = {"name": schedule._name}

@@ -31,8 +31,9 @@ def dynamic_from_rate(rate: Any, ramp: float = 10, **arguments: Any) -> Schedule
 def constant(decay: ArrayLike) -> Schedule:
     """The same decay at every step.
 
-    >>> print(f"{constant(0.999999).rate(0):.7g}")
-    1e-06
+    Examples:
+        >>> print(f"{constant(0.999999).rate(0):.7g}")
+        1e-06
     """
     value = fraction("decay", decay)
     return flat_from_rate(1 - value, decay=value)
@@ -41,8 +42,9 @@ def constant(decay: ArrayLike) -> Schedule:
 def dynamic(decay: ArrayLike = 0.999, warmup: float = 10) -> Schedule:
     """`min(decay, (1 + t) / (warmup + t))`: forgets the initial weights quickly.
 
-    >>> print(f"{dynamic()(0):.3f} {dynamic()(100):.3f} {dynamic()(100_000):.3f}")
-    0.100 0.918 0.999
+    Examples:
+        >>> print(f"{dynamic()(0):.3f} {dynamic()(100):.3f} {dynamic()(100_000):.3f}")
+        0.100 0.918 0.999
     """
     value = fraction("decay", decay)
     warmup = positive("warmup", warmup)
@@ -152,8 +154,9 @@ def cosine(start: ArrayLike, steps: int, end: ArrayLike = 1.0) -> Schedule:
 def start_at(step: int, schedule: ScheduleLike) -> Schedule:
     """Copies the weights before `step`, then follows `schedule` from its own step 0.
 
-    >>> [start_at(2, uniform()).rate(t).item() for t in range(4)]
-    [1.0, 1.0, 1.0, 0.5]
+    Examples:
+        >>> [start_at(2, uniform()).rate(t).item() for t in range(4)]
+        [1.0, 1.0, 1.0, 0.5]
     """
     step = integer("step", step, 0)
     inner = as_schedule(schedule)
@@ -171,8 +174,9 @@ def every(k: int, schedule: ScheduleLike) -> Schedule:
 
     The horizon therefore stays that of `schedule`.
 
-    >>> [round(every(2, constant(0.9))(t).item(), 2) for t in range(4)]
-    [1.0, 0.81, 1.0, 0.81]
+    Examples:
+        >>> [round(every(2, constant(0.9))(t).item(), 2) for t in range(4)]
+        [1.0, 0.81, 1.0, 0.81]
     """
     k = integer("k", k, 1)
     inner = as_schedule(schedule)

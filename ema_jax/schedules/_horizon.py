@@ -47,9 +47,10 @@ def running_sum(schedule: Schedule, start: int, stop: int) -> np.ndarray:
 def horizon(decay: Decay, steps: int) -> Horizon:
     """The horizon after `steps` steps. `decay` is a schedule, or a number as `ema` takes it.
 
-    >>> from ema_jax.schedules import constant
-    >>> print(f"{horizon(constant(0.99999), 25_000).initial_share:.1%}")
-    77.9%
+    Examples:
+        >>> from ema_jax.schedules import constant
+        >>> print(f"{horizon(constant(0.99999), 25_000).initial_share:.1%}")
+        77.9%
     """
     schedule = resolve(decay)
     steps = run_length("steps", steps)
@@ -70,9 +71,10 @@ def step_weights(decay: Decay, steps: int) -> np.ndarray:
 
     The first is that of the initial weights.
 
-    >>> from ema_jax.schedules import constant
-    >>> step_weights(constant(0.5), 3)
-    array([0.125, 0.125, 0.25 , 0.5  ])
+    Examples:
+        >>> from ema_jax.schedules import constant
+        >>> step_weights(constant(0.5), 3)
+        array([0.125, 0.125, 0.25 , 0.5  ])
     """
     rates = float64_rates(resolve(decay), 0, run_length("steps", steps))
     share_on_entry = np.append(1.0, rates)
