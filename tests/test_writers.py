@@ -219,16 +219,20 @@ def check_guarantees(storage, force):
         assert force or [writer.status for writer in writers.values()].count(0) == 1
         assert storage.files().keys() == NEIGHBOUR.keys() | whole[owner].keys()
 
+    sizes = None
     for count in itertools.count():
         paused = started(count)
         if paused.status is not None:
             break
+        earlier_sizes, sizes = sizes, sorted(map(len, storage.files().values()))
         other = start(storage, "b", force)
         other.run()
         finished()
         paused.run()
         check_both_ended({"a": paused, "b": other})
 
+        if isinstance(storage, Bucket) and sizes == earlier_sizes:
+            continue  # It has only read since, so a kill would leave what the last one left.
         started(count).kill()
         was_committed = finished() == "a"
         if force and isinstance(storage, Disk):  # The old one goes only once the new one is whole.
