@@ -72,6 +72,7 @@ class Emulator:
         self._in_flight = 0
         self._counting = threading.Lock()
         self._storage = Storage(use_memory_fs=True)
+        self._storage._write_config_to_file = lambda: None  # Or each change dumps every name.
         buckets.create_bucket("bucket", self._storage)
         self._contents: dict[str, tuple[str, memoryview]] = {}
         self._handling = threading.Lock()  # The handlers were written for one thread.

@@ -192,6 +192,30 @@ def other_kinds_of_bucket():
     bucket.objects_under = listing
 
 
+def stored_commit(emulator):
+    """What a writer of release 0.4 leaves if it is killed as it commits."""
+    import json
+    import pathlib
+
+    from _ema_jax.io import bucket
+    from ema_jax import checkpoint
+
+    samples = pathlib.Path(__file__).parent / "formats/0.4"
+    commit = (samples / "commit.json").read_bytes()
+    draft = json.loads(commit)["draft"]
+    left = {
+        f"{draft[:-16]}commit": commit,
+        f"{draft}/.ema-jax-lock": b"",
+        f"{draft}/resumed/model.safetensors": (samples / "model/model.safetensors").read_bytes(),
+    }
+    for name, content in left.items():
+        bucket.filesystem().pipe_file(f"gs://bucket/killed/{name}", content)
+    with pytest.raises(ValueError, match="folder that exists"):
+        checkpoint.write_average("gs://bucket/killed/resumed/", [samples / "average.npz"])
+    assert checkpoint.load("gs://bucket/killed/resumed")["w"] == 2.5
+    assert [x for x in emulator.objects() if "killed/" in x] == ["killed/resumed/model.safetensors"]
+
+
 def commands(emulator):
     """`follow`, `search` and `--force`, with the run and the output on the bucket."""
     import pathlib
@@ -292,4 +316,5 @@ if __name__ == "__main__":
             other_kinds_of_bucket()
             without_epaths_files()
             every_format(emulator)
+            stored_commit(emulator)
             commands(emulator)

@@ -54,9 +54,8 @@ def _request(verb: str, path: Location) -> Iterator[Any]:
             advice = "Check your access, or log in: gcloud auth application-default login"
         elif isinstance(error, NotImplementedError):
             advice = "A zonal bucket cannot do this. Write to a local disk, and upload the result."
-        raise kind(
-            f"Could not {verb} {path} ({error or type(error).__name__}). {advice}"
-        ) from error
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise kind(f"Could not {verb} {path} ({cause}). {advice}") from error
 
 
 def details(path: Location) -> dict[str, Any]:
