@@ -168,10 +168,22 @@ class OrbaxStep(FolderOfFormats):
     def write(self, draft: Draft, result: Result, template: Any) -> None:
         side_files = _write_step_file(draft, result, template)
         # Orbax's own commit files hold the path that it saved to, which is not for a reader.
-        marks = [x for x in side_files if x.endswith(f"/{conventions.ORBAX_COMMIT_FILE}")]
-        side_files = {name: span for name, span in side_files.items() if name not in marks}
-        super().write(draft, result, dataclasses.replace(template, side_files=side_files))
+        marks = list(filter(_is_commit_file, template.all_side_files()))
+        template = _without_commit_files(dataclasses.replace(template, side_files=side_files))
+        super().write(draft, result, template)
         draft.write_in(dict.fromkeys([*marks, conventions.ORBAX_COMMIT_FILE], _COMMIT_TEXT))
+
+
+def _is_commit_file(name: str) -> bool:
+    return name.rpartition("/")[2] == conventions.ORBAX_COMMIT_FILE
+
+
+def _without_commit_files(stored: Stored) -> Stored:
+    return dataclasses.replace(
+        stored,
+        side_files={x: span for x, span in stored.side_files.items() if not _is_commit_file(x)},
+        parts=[part._replace(stored=_without_commit_files(part.stored)) for part in stored.parts],
+    )
 
 
 def _items(step: Folder) -> dict[str, Folder]:
