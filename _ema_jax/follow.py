@@ -13,6 +13,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import os
 import pathlib
 import warnings
 import zlib
@@ -54,6 +55,7 @@ class State(NamedTuple):
     first_step: StepNumber
     step: StepNumber
     name: str  # Of the last one, and of the step in the output's folder.
+    run: str  # The path to its run from the output's folder, so that the two can move together.
     # What shows that the run has gone back: its oldest step, how many it had up to `step`, a
     # checksum of some of that step's weights, and the last loss that transformers logged in it.
     oldest_step: StepNumber
@@ -99,6 +101,7 @@ class Follower:
             raise ValueError(f"--decay must be above 0 and at most 1, but is {decay}.")
         self._run = run
         self._folder = absolute(folder)
+        self._path_to_run = _path_between(self._folder, absolute(run))
         self._request = request
         self._match = match
         self._start = -math.inf if start is None else start
@@ -143,6 +146,7 @@ class Follower:
             return
         run = list_run(self._run, self._match)
         steps = [each for each in run.steps if each.step >= self._start]
+        self._check_is_the_same_run(steps)
         self._check_has_not_gone_back(steps)
         run.warn(math.nextafter(self.state.step, math.inf) if self.state else self._start)
         for index, each in enumerate(steps):
@@ -156,6 +160,7 @@ class Follower:
             if is_newest and not is_last_look and self._newest != (each.path, version):
                 self._newest = each.path, version
                 continue
+            before = self.state
             try:
                 self._fold(each, steps[0].step, index + 1, is_newest)
             except _Unusable as problem:
@@ -164,6 +169,8 @@ class Follower:
                 warn(f"{each.path} is skipped. {problem}{later}")
             else:
                 self._tried.clear()
+                if before is not None and index == 0:  # The step before it is gone.
+                    _warn_of_a_gap(before, each.step)
                 yield Taken(each.path, each.step)
 
     def _check_folder(self) -> None:
@@ -194,9 +201,10 @@ class Follower:
             raise ValueError(f"{file} is damaged ({error!r}). Restore it from a copy.") from None
         if differing and (self.state or following):
             name = differing[0]
+            then, now = (_as_flag(name, x[name]) for x in (content["options"], self._options))
             raise ValueError(
-                f"{self._folder} began with --{name} {content['options'][name]!r}, and this is "
-                f"{self._options[name]!r}. Give the same options, or choose another output."
+                f"{self._folder} began {then}, and this is {now}. Give the same options, or "
+                "choose another output."
             )
         if following is not None:
             self._settle(following)
@@ -226,6 +234,20 @@ class Follower:
             remove(step)
         else:
             warn(f"{step} stays, since it has changed since it was written. Remove it yourself.")
+
+    def _check_is_the_same_run(self, steps: list[Step]) -> None:
+        """A run at another path is the same one if it has the last step taken, with its weights."""
+        state = self.state
+        if state is None or not steps or state.run == self._path_to_run:
+            return
+        if not any(x.step == state.step and not self._was_rewritten(x.path, state) for x in steps):
+            raise ValueError(
+                f"{self._folder} holds the average of {state.run}, and nothing shows that "
+                f"{self._run} is that run. Choose another output. If the run was only moved, set "
+                f'"run" to "{self._path_to_run}" in {self._folder / _STATE_FILE}.'
+            )
+        self.state = state._replace(run=self._path_to_run)
+        self._save()
 
     def _check_has_not_gone_back(self, steps: list[Step]) -> None:
         state = self.state
@@ -278,6 +300,7 @@ class Follower:
                 first_step=state.first_step if state else step.step,
                 step=step.step,
                 name=_step_name(checkpoint.stored),
+                run=self._path_to_run,
                 oldest_step=oldest_step,
                 steps_listed=steps_listed,
                 checksum=_checksum(checkpoint),
@@ -366,6 +389,28 @@ class Follower:
         }
         mix = Mix([source], copied=recipe.mix.copied)
         return dataclasses.replace(recipe, models=[model], mix=mix, summary=summary)
+
+
+def _path_between(folder: Location, run: Location) -> str:
+    if is_remote(folder) or is_remote(run) or folder.anchor != run.anchor:
+        return str(run)
+    return os.path.relpath(run, folder)
+
+
+def _as_flag(name: str, value: object) -> str:
+    if value is None or value is False or value == []:
+        return f"without --{name}"
+    return f"with --{name}" if value is True else f"with --{name} {value!r}"
+
+
+def _warn_of_a_gap(before: State, step: StepNumber) -> None:
+    if before.checkpoints > 1:
+        spacing = (before.step - before.first_step) / (before.checkpoints - 1)
+        if step - before.step >= 2 * spacing:
+            warn(
+                f"The average goes from step {before.step} to {step}, where its checkpoints were "
+                f"{spacing:g} apart. It lacks any that were deleted in between."
+            )
 
 
 def _step_name(stored: Stored) -> str:

@@ -170,8 +170,8 @@ def test_it_waits_for_a_run_and_for_a_step_that_is_half_written(doubts):
 @pytest.mark.parametrize(
     ("change", "flags", "message"),
     [
-        (lambda: None, ["--decay=0.9"], "began with --decay None"),
-        (lambda: None, ["--exclude=w"], "began with --exclude"),
+        (lambda: None, ["--decay=0.9"], "began without --decay, and this is with --decay 0.9"),
+        (lambda: None, ["--exclude=w"], "began without --exclude"),
         (lambda: shutil.rmtree("run/checkpoint-3"), [], "gone back.*last step is now 2"),
         (lambda: save(1, 1), [], "gone back.*earlier steps have appeared"),
         (lambda: save(3, 7), [], "gone back.*other weights"),
@@ -283,3 +283,31 @@ def test_beside_a_trainer_with_kills_of_both():
 
 if __name__ == "__main__":
     train()
+
+
+def test_another_run_is_refused_and_a_moved_one_is_not(capsys):
+    save(1, 1), save(2, 2)
+    assert once() == 0
+    os.rename("run", "first")
+    save(3, 100)
+    os.rename("run", "second")
+    assert main(["follow", "second", "-o", "kept", "--once"]) == 1
+    assert "holds the average of ../run, and nothing shows" in capsys.readouterr().err
+    assert kept()[1] == 1.5
+
+    save(3, 6)
+    os.rename("run/checkpoint-3", "first/checkpoint-3")
+    assert main(["follow", "first", "-o", "kept", "--once"]) == 0
+    assert kept()[1] == 3
+
+
+@pytest.mark.parametrize(("step", "has_gap"), [(3, False), (6, True)])
+def test_checkpoints_that_were_missed_are_a_doubt(doubts, step, has_gap):
+    save(1, 1), save(2, 2)
+    assert once() == 0
+    shutil.rmtree("run")
+    save(step, 6)
+    assert once() == 0
+    assert kept()[1] == 3
+    if has_gap:
+        assert "from step 2 to 6, where its checkpoints were 1 apart" in doubts.pop()
