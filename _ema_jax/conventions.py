@@ -206,7 +206,7 @@ RESUME_FILES = Names(
     {
         r"trainer_state\.json|training_args\.bin|rng_state(_\d+)?\.pth": "transformers",
         r"(optimizer|scheduler|scaler)(_\d+)?\.(pt|bin)": "transformers",
-        r"optimizer(_\d+)?(\.(safetensors|msgpack|npz|pth|pkl))?": "accelerate",
+        r"optimizer(_\d+)?(\.(safetensors|msgpack|npz|pth|pkl))?": "a trainer",
         r"(sampler|dl_state_dict)(_\d+)?\.bin": "accelerate",
         r"(random_states|custom_checkpoint)_\d+\.pkl": "accelerate",
     }

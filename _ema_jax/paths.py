@@ -47,6 +47,10 @@ def some_names(paths: Iterable[Path]) -> str:
     return some_of(sorted(repr(name_of(path)) for path in paths)) or "no leaves"
 
 
+class NoMatch(ValueError):
+    """A glob matches no leaf."""
+
+
 def matching(paths: Collection[Path], patterns: Iterable[str]) -> set[Path]:
     """The paths that some glob matches, or matches a subtree above. Each must match a path."""
     names = {path: name_of(path) for path in paths}
@@ -55,7 +59,7 @@ def matching(paths: Collection[Path], patterns: Iterable[str]) -> set[Path]:
         regex = re.compile(f"{fnmatch.translate(pattern)}|{fnmatch.translate(pattern + '/*')}")
         hits = {path for path, name in names.items() if regex.match(name)}
         if paths and not hits:
-            raise ValueError(
+            raise NoMatch(
                 f"The pattern {pattern!r} matches no leaf. "
                 f"Patterns match from the start of paths such as {some_names(paths)}."
             )

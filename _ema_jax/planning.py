@@ -12,7 +12,7 @@ from _ema_jax.layout.labels import Copy, Layout
 from _ema_jax.mix.leaves import Leaf, are_equal
 from _ema_jax.mix.mix import Mix
 from _ema_jax.outputs import Output, output_for
-from _ema_jax.paths import Path, matching, name_of
+from _ema_jax.paths import NoMatch, Path, matching, name_of
 from _ema_jax.recipe import Recipe, Request
 from _ema_jax.stored_averages import Averaged, the_average
 
@@ -37,7 +37,15 @@ def plan(inputs: Sequence[Checkpoint], weights: Sequence[float] | None, request:
         models = [checkpoint.model(request.item) for checkpoint in inputs]
 
     models = _with_tied_weights(models)
-    included, excluded = _flagged(models[-1].leaves, models[-1].leaves, request)
+    try:
+        included, excluded = _flagged(models[-1].leaves, models[-1].leaves, request)
+    except NoMatch as error:
+        if len(models[-1].leaves) == len(last.stored.leaves):
+            raise
+        raise ValueError(
+            f"{error} Those are the paths within the one model that is taken. To reach the rest "
+            "of the checkpoint, use --format same."
+        ) from None
     copies = [each.average for each in averages]
     if request.replaced is not None:
         copies = request.replaced(models[-1])

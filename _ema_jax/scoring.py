@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -20,6 +21,7 @@ from _ema_jax.text import printable
 
 _LOG_VERSION = 1
 _STDERR_LINES = 20
+_SHELL_OPERATORS = {"|", "||", "&&", ">", ">>", "<", "2>", "2>&1"}
 _GRACE = 5  # Seconds between asking the command to stop and killing it.
 
 
@@ -40,6 +42,12 @@ class Scorer:
             raise ValueError(
                 "--eval has no {}, which stands for the candidate's path. Add it, as in "
                 "--eval 'python score.py {}'."
+            )
+        unquoted = re.sub(r"""'[^']*'|"(\\.|[^"\\])*"|\\.""", "_", command).split()
+        if operators := _SHELL_OPERATORS.intersection(unquoted):
+            raise ValueError(
+                f"--eval holds {min(operators)}, but runs without a shell. Give it one, as in "
+                "--eval 'sh -c \"python score.py \\$0 | tail -1\" {}'."
             )
         if shutil.which(self._words[0]) is None:
             raise FileNotFoundError(

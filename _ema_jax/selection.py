@@ -86,9 +86,10 @@ def _criterion(selection: Selection, last: Location, recorded: str) -> tuple[str
         mode = mode or own.mode
     if metric is None or mode is None:
         missing = f"which way {metric!r} is better" if metric else "which metric it ranks by"
+        fix = "--mode min or --mode max" if metric else "--metric"
         raise ValueError(
             f"The run did not record {missing}, so --best, --metric and --mode go together here. "
-            f"{recorded}."
+            f"Add {fix}. {recorded}."
         )
     return metric, mode
 

@@ -121,6 +121,7 @@ def test_a_failure_on_the_baseline_stops_it(capsys, last, message):
         (["--eval", "true"], "no {}"),
         (["--eval", "no-such-program {}"], "no program that can be run"),
         (["--eval", "true '{}"], "Check its quotes"),
+        (["--eval", "true {} | tail -1"], "holds |, but runs without a shell"),
         (["--last=1"], "only one checkpoint"),
         (["-o", "run/"], "folder that exists"),
         (["-o", "run/step_1.safetensors"], "also an input"),
@@ -199,3 +200,9 @@ def test_the_budget_is_kept_and_no_candidate_comes_twice(budget, steps):
     assert len(set(tried)) == len(tried) <= budget
     if budget >= 12 and len(steps) > 3:
         assert math.isclose(min(tried[:], key=loss).mean_lag(steps), best_lag, rel_tol=0.15)
+
+
+def test_equal_scores_are_pointed_out_and_a_quoted_operator_is_text(capsys):
+    command = "sh -c 'echo 1 | cat' {} '|' \\> \"a && b\""
+    assert main(["search", "run", "--eval", command, "--mode=min", "--budget=2", "-o", "best"]) == 0
+    assert "All scores are equal" in capsys.readouterr().out

@@ -100,6 +100,7 @@ def doubts_about(recipe: Recipe) -> Iterator[str]:
     if recipe.request.item is None:
         yield from _left_out(recipe)
     yield from _order(recipe)
+    yield from _averages_among_steps(recipe)
 
     narrowed = recipe.wider_than_their_model - set(recipe.excluded)
     dtype = recipe.request.dtype
@@ -196,6 +197,18 @@ def _left_out(recipe: Recipe) -> Iterator[str]:
 
 def describe(branch: Branch) -> str:
     return repr(branch.name) if branch.path else "the main model"
+
+
+def _averages_among_steps(recipe: Recipe) -> Iterator[str]:
+    """An output of ours that is named as one of the trainer's steps is chosen as one."""
+    if not recipe.known_steps:
+        return
+    ours = [str(each.path) for each in recipe.inputs if each.stored.record()]
+    if 0 < len(ours) < len(recipe.inputs):
+        yield (
+            f"{some_of(ours)} is taken as a step of the run, but ema-jax made it from others. "
+            "Move it out of the run, or choose steps with --until, --from or --match."
+        )
 
 
 def _order(recipe: Recipe) -> Iterator[str]:

@@ -92,7 +92,7 @@ def _facts(checkpoint: Checkpoint) -> Iterator[str]:
         age = f", at step {counter_of(average, 'ema_step', checkpoint)}" if average.states else ""
         yield f"It holds the average {average.name!r}{of}{age}."
     for key, text in sorted(checkpoint.stored.metadata.items()):
-        yield f"{key}: {textwrap.shorten(str(text), 200)}"
+        yield f"Its metadata has {key}: {textwrap.shorten(str(text), 200)}"
 
 
 def _doubts(checkpoint: Checkpoint) -> Iterator[str]:
@@ -119,6 +119,9 @@ def _record_lines(record: Row) -> list[str]:
     }
     lines = [printable(f"Made by ema-jax {record.get('ema_jax')} from:")]
     with contextlib.suppress(LookupError, TypeError, AttributeError):  # A later version may differ.
+        if kept := record.get("follow"):
+            steps = f"{kept['first_step']} to {kept['last_step']}"
+            lines.append(printable(f"{kept['count']} checkpoints, of steps {steps}. The last is:"))
         lines.append(rows_table(record["inputs"], "name", "step", "weight"))
     return lines + [
         printable(f"{key}: {json.dumps(value)}") for key, value in rest.items() if value

@@ -17,6 +17,7 @@ from _ema_jax.layout.files import label_files
 from _ema_jax.layout.labels import Group, Reason
 from _ema_jax.metrics import recorded_metrics
 from _ema_jax.mix.leaves import ArrayType
+from _ema_jax.outputs import is_model_folder
 from _ema_jax.paths import Path, common_prefix, name_of
 from _ema_jax.recipe import Recipe
 from _ema_jax.stored_averages import averages_of
@@ -270,6 +271,9 @@ def _notes(recipe: Recipe) -> Iterator[str]:
         return
     last = recipe.models[-1]
     request = recipe.request
+    is_bare_file = recipe.output and not recipe.output.path.suffix and not recipe.writes_a_folder
+    if is_bare_file and is_model_folder(last.checkpoint.stored, None):
+        yield f"{request.output} is one file. For a folder with the config, use {request.output}/."
     averages = recipe.averages[-1:] if request.ema else recipe.averages
     if recipe.places is not None and (request.ema or request.replaced):
         weights = last.branches

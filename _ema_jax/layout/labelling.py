@@ -437,7 +437,7 @@ class _Labeller:
         ):
             return Group(branch, "other", Reason("scalars of a train state", "structure"), "none")
         if not self._is_beside_known_weights(branch):
-            return Group(branch, "weights", Reason("is no training state", "default"))
+            return Group(branch, "weights", Reason("is not known to be training state", "default"))
         if mirroring and all(array in mirroring or array.is_scalar for array in floats):
             return Group(branch, "other", Reason("mirrors the weights", "structure"), "arrays")
 

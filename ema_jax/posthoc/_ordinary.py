@@ -1,6 +1,7 @@
 """Ordinary checkpoints as snapshots: their raw weights, and the averages stored with them."""
 
 import itertools
+import json
 import math
 import re
 from collections.abc import Mapping
@@ -23,7 +24,7 @@ from _ema_jax.stored_averages import (
 )
 from _ema_jax.text import warn
 from ema_jax.posthoc._fit import Snapshot
-from ema_jax.schedules import Decay, Schedule, constant, float64_rates, resolve, start_at
+from ema_jax.schedules import Decay, Schedule, constant, float64_rates, resolve, start_at, to_config
 
 Tracked: TypeAlias = Decay | Mapping[str, Decay] | None
 RAW = constant(0)
@@ -219,9 +220,11 @@ def _age(average: Copy, schedule: Schedule, source: Model) -> int:
     rate = counter_of(average, "ema_rate", source.checkpoint)
     expected = float64_rates(schedule, age - 1, age)[0] if age and rate else rate
     if not math.isclose(rate, expected, rel_tol=1e-3):
+        late = json.dumps(to_config(start_at(1, schedule)))
         raise ValueError(
             f"The average in {source.path} last used a decay of {1 - rate:.6g}, but {schedule} has "
-            f"{1 - expected:.6g} there. Pass the run's own as `tracked`: `ema(...).schedule`."
+            f"{1 - expected:.6g} there. Pass the run's own as `tracked`: `ema(...).schedule`. "
+            f"--tracked takes it as JSON. With start_step=1, for example, that is '{late}'."
         )
     return age
 

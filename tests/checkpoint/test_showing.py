@@ -185,3 +185,15 @@ def test_force_replaces_our_own_folder_and_no_other(capsys, flags):
         before = files_of(output)
         assert main(["average", last, "-o", output, "--force"]) == 1
         assert files_of(output) == before
+
+
+def test_a_glob_outside_the_one_model_names_the_way_there(tmp_path, capsys):
+    np.savez(tmp_path / "a.npz", **{"params/w": np.ones(2), "step": 1, "log": np.ones(2)})
+    assert main(["average", str(tmp_path / "a.npz"), "--exclude=log", "--dry-run"]) == 1
+    assert "within the one model that is taken" in capsys.readouterr().err
+
+
+def test_a_forgotten_slash_is_pointed_out(tmp_path, capsys):
+    checkpoint.save(tmp_path / "a/model.safetensors", {"w": np.ones(2)})
+    assert main(["average", str(tmp_path / "a"), "-o", str(tmp_path / "model")]) == 0
+    assert f"For a folder with the config, use {tmp_path}/model/" in capsys.readouterr().out

@@ -346,3 +346,15 @@ def test_our_own_outputs_in_a_run_raise_no_doubt(capsys):
     assert main("inspect run --json".split()) == 0
     found = json.loads(capsys.readouterr().out)
     assert ([each["step"] for each in found["steps"]], found["doubts"]) == ([1, 3], [])
+
+
+def test_an_output_that_is_named_as_a_step_is_a_doubt(tmp_path, doubts):
+    for step in (1, 2):
+        checkpoint.save(tmp_path / f"step_{step}.safetensors", {"w": np.float32([step])})
+    assert (
+        main(["average", str(tmp_path), "--all", "-o", str(tmp_path / "step_3.safetensors")]) == 0
+    )
+    assert main(["average", str(tmp_path), "--until=2", "--dry-run"]) == 0
+    assert not doubts
+    assert main(["average", str(tmp_path), "--all", "-o", str(tmp_path / "mean.safetensors")]) == 0
+    assert "step_3.safetensors is taken as a step of the run, but ema-jax made it" in doubts.pop()
