@@ -172,9 +172,9 @@ def _folder_of(main: Part, side_files: Mapping[str, Span]) -> Stored:
 def _usual_name(weights: Stored) -> str:
     """The name that `from_pretrained` looks for, without a variant such as `fp16`."""
     name = conventions.safetensors_name(weights.path.name)
-    stem = (
-        name.stem if name and (name.stem in conventions.LOADED_STEMS or name.is_index) else "model"
-    )
+    stem = "model"
+    if name and (name.stem in conventions.LOADED_STEMS or name.is_index):
+        stem = name.stem
     return f"{stem}.safetensors{'.index.json' if isinstance(weights, Sharded) else ''}"
 
 

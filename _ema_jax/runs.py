@@ -102,10 +102,7 @@ def list_run(path: Location, match: str | None = None) -> Run:
         raise FileNotFoundError(
             f"There is no folder {path}. Name the folder that holds the run's checkpoints."
         )
-    if (
-        conventions.ORBAX_TREE_FILE in folder.entries
-        or conventions.ORBAX_STEP_FILE in folder.entries
-    ):
+    if folder.entries.keys() & {conventions.ORBAX_TREE_FILE, conventions.ORBAX_STEP_FILE}:
         return Run(path, [], [])  # One checkpoint, whose items may be numbered too.
     names = [x for x in _numbered(folder) if match is None or fnmatch.fnmatchcase(x, match)]
     candidates = _candidates(folder, names)
@@ -225,11 +222,8 @@ def _has_named_steps(folder: Folder) -> bool:
 def _has_a_series(folder: Folder) -> bool:
     """Whether it is a run with other files in it, such as our outputs, and has no own model."""
     is_marked = any(x in conventions.FILES_OF_ONE_CHECKPOINT for x in folder.visible)
-    if (
-        is_marked
-        or is_step_name(folder.path.name)
-        or any(map(conventions.has_main_stem, folder.visible))
-    ):
+    has_a_model = any(map(conventions.has_main_stem, folder.visible))
+    if is_marked or has_a_model or is_step_name(folder.path.name):
         return False
     with contextlib.suppress(ValueError, FileNotFoundError):
         return len(list_run(folder.path).finished) > 1
@@ -401,12 +395,10 @@ def _why_unfinished(series: _Series, folder: Folder) -> list[str | None]:
 
     # Older steps may have been pruned of this file, so its absence counts only for the newest.
     def has_trainer_state(each: _Candidate) -> bool:
-        return (
-            isinstance(each.entry, Folder) and conventions.TRAINER_STATE_FILE in each.entry.entries
-        )
+        entry = each.entry
+        return isinstance(entry, Folder) and conventions.TRAINER_STATE_FILE in entry.entries
 
-    if list(map(has_trainer_state, series[-2:])) == [True, False] and not _is_our_output(
-        series[-1]
-    ):
+    newest_lacks_it = list(map(has_trainer_state, series[-2:])) == [True, False]
+    if newest_lacks_it and not _is_our_output(series[-1]):
         reasons[-1] = f"it has no {conventions.TRAINER_STATE_FILE} yet"
     return reasons

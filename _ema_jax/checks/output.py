@@ -22,9 +22,8 @@ from _ema_jax.runs import is_numbered, list_run
 def check_output(recipe: Recipe, output: Output) -> None:
     inputs = [checkpoint.stored for checkpoint in recipe.inputs]
     check_spares_inputs(output.path, inputs)
-    if recipe.request.force and any(
-        absolute(output.path) in absolute(x.path).parents for x in inputs
-    ):
+    holds_an_input = any(absolute(output.path) in absolute(x.path).parents for x in inputs)
+    if recipe.request.force and holds_an_input:
         raise ValueError(f"The output {output.path} holds an input. Choose another name.")
     if recipe.writes_a_folder:
         check_is_free(output.path, is_our_folder if recipe.request.force else None)
@@ -118,9 +117,8 @@ def _is_named_as_part_of_a_step(path: Location) -> bool:
 
 def _may_be_in_a_step(target: Location, run: Location) -> bool:
     """A quick look, since listing a run's steps is slow."""
-    if run not in target.parents or (
-        is_remote(target) and not (is_remote(run) and bucket.split(run)[0])
-    ):
+    is_in_a_bucket = is_remote(run) and bucket.split(run)[0]
+    if run not in target.parents or (is_remote(target) and not is_in_a_bucket):
         return False
     name = target.relative_to(run).parts[0]
     return is_numbered(name) and exists(run / name)

@@ -78,9 +78,8 @@ def recipe_rows(recipe: Recipe) -> list[Row]:
         floats = [array for array in group.arrays if array.leaf.dtype.is_floating]
         parts: dict[tuple[str, str | None], list[Branch]] = {}
         for array in floats or group.arrays:
-            parts.setdefault((actions[array.stored_path], flags.get(array.stored_path)), []).append(
-                array
-            )
+            key = actions[array.stored_path], flags.get(array.stored_path)
+            parts.setdefault(key, []).append(array)
         largest = max(parts, key=lambda key: (key[1] is None, len(parts[key])))
         if floats:  # Integers are never averaged, and are not worth a row.
             parts[largest] += [x for x in group.arrays if not x.leaf.dtype.is_floating]
@@ -130,7 +129,8 @@ def file_rows(stored: Stored, recipe: Recipe | None = None) -> list[Row]:
         row = {"name": name, "role": role, "why": why.rule, "basis": why.basis}
         if recipe and name in parts:
             found = {actions[(*parts[name].prefix, *path)] for path in parts[name].stored.leaves}
-            row["action"] = min(found, default="copied" if template else "dropped")  # a, c, d.
+            # "averaged" sorts first, and then "copied".
+            row["action"] = min(found, default="copied" if template else "dropped")
         elif recipe:
             row["action"] = "copied" if name in kept else "dropped"
         rows.append(row)
@@ -207,11 +207,8 @@ def recipe_report(recipe: Recipe, arguments: argparse.Namespace, what: str) -> R
     if is_dry or arguments.json or arguments.leaves:
         fields |= recipe_fields(recipe, arguments.leaves)
     if is_dry or arguments.leaves:
-        for row, metrics in zip(
-            fields["inputs"],
-            metrics_of([location(x["path"]) for x in fields["inputs"]]),
-            strict=True,
-        ):
+        paths = [location(row["path"]) for row in fields["inputs"]]
+        for row, metrics in zip(fields["inputs"], metrics_of(paths), strict=True):
             row["metrics"] = metrics
         lines += [
             rows_table(fields["inputs"], "path", "step", "weight"),

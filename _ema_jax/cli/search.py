@@ -105,9 +105,8 @@ class _Search:
         for path in paths:
             check_spares_inputs(path, [checkpoint.stored for checkpoint in self.inputs])
             others = [absolute(x) for x in (self.output, *paths) if x is not path]
-            if is_folder(path) or any(
-                x in (absolute(path), *absolute(path).parents) for x in others
-            ):
+            around = absolute(path), *absolute(path).parents
+            if is_folder(path) or any(other in around for other in others):
                 raise ValueError(
                     f"{path} is a folder, or is or lies in another output of this command. Give "
                     "--log and --plot files of their own, beside the output."

@@ -320,9 +320,8 @@ def _preference(name: str) -> tuple[bool, bool, str]:
 
 def _is_plain(name: str) -> bool:
     """Whether it is a file of weights whose name has no shard, precision or framework in it."""
-    return conventions.has_weights_suffix(name) and conventions.without_suffix(
-        name
-    ) == conventions.model_stem(name)
+    stem = conventions.without_suffix(name)
+    return conventions.has_weights_suffix(name) and stem == conventions.model_stem(name)
 
 
 def lacks_index(folder: Location, shard: str) -> ValueError:

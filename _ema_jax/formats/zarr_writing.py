@@ -66,12 +66,10 @@ def write_arrays(
     as_database: bool,
 ) -> None:
     """Writes each leaf as a folder of chunks, or all of them into one OCDBT database."""
-    metadata = {
-        f"{name}/{METADATA_FILES[infos[path].driver]}".lstrip("/"): json.dumps(
-            infos[path].metadata, separators=(",", ":")
-        ).encode()
-        for path, name in names.items()
-    }
+    metadata = {}
+    for path, name in names.items():
+        file = f"{name}/{METADATA_FILES[infos[path].driver]}".lstrip("/")
+        metadata[file] = json.dumps(infos[path].metadata, separators=(",", ":")).encode()
     if not as_database:
         _write_chunks(Store(draft.path, "tensorstore"), result, names, infos, draft.share)
         draft.write_in(metadata)

@@ -19,10 +19,8 @@ def label_files(stored: Stored) -> list[SideFile]:
             if not isinstance(each.stored, OpenedFolder) or each.name in conventions.RESUME_FILES:
                 role, why = _by_name(each.name)
                 if role != "resume":
-                    role, why = (
-                        "arrays",
-                        Reason(f"is in the format {each.stored.format.name}", "structure"),
-                    )
+                    role = "arrays"
+                    why = Reason(f"is in the format {each.stored.format.name}", "structure")
                 labels[each.name] = role, why
         for name in labels:
             if name.partition("/")[0] in folder.unreadable:

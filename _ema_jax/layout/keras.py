@@ -83,9 +83,8 @@ def numbered_average(optimizer: Branch, model: Branch, weights: Collection[Branc
 
     def layer_gap(start: int, layer: list[Branch]) -> float:
         """Scales of two norms are all near 1, so their offsets must tell them apart."""
-        return sum(
-            min(gap(*pair), 2) for pair in zip(slots[start:], layer[:2], strict=False)
-        ) / len(layer[:2])
+        pairs = zip(slots[start:], layer[:2], strict=False)
+        return sum(min(gap(*pair), 2) for pair in pairs) / len(layer[:2])
 
     pairs: dict[Branch, Branch] = {}
     rest: list[Branch] = []  # The current layer's variables. Its trainable ones come first.

@@ -251,16 +251,8 @@ class _Labeller:
                 f"{branch.name!r} is copied from the last input as optimizer state, but it lies "
                 f"near {weights.name!r}, as a copy of the weights would. {_INCLUDE_OR_EXCLUDE}"
             )
-            self._add(
-                Group(
-                    branch,
-                    "optimizer",
-                    Reason("lies in an optimizer", "guess"),
-                    "none",
-                    weights,
-                    doubt,
-                )
-            )
+            reason = Reason("lies in an optimizer", "guess")
+            self._add(Group(branch, "optimizer", reason, "none", weights, doubt))
 
     def _add_average(
         self, branch: Branch, models: list[Branch], why: Reason, doubt: str | None = None
@@ -359,9 +351,8 @@ class _Labeller:
         """Each branch of statistics, and each collection within one."""
         for candidate in self._candidates:
             if candidate in self._raw_candidates:
-                for branch in filter(
-                    self._is_statistics, (candidate, *candidate.children.values())
-                ):
+                branches = candidate, *candidate.children.values()
+                for branch in filter(self._is_statistics, branches):
                     yield branch
                     yield from branch.subtrees(conventions.STATISTICS)
 
@@ -403,21 +394,16 @@ class _Labeller:
         if not floats:
             return Group(branch, "other", Reason("holds no floating array", "structure"))
         if is_named_weights(branch):
-            names = (
-                conventions.WEIGHTS
-                if branch.key in conventions.WEIGHTS
-                else conventions.OTHER_WEIGHTS
-            )
+            names = conventions.WEIGHTS
+            if branch.key not in names:
+                names = conventions.OTHER_WEIGHTS
             rule = f"{branch.key!r} is the weights in {names.library(branch.key)}"
             return Group(branch, "weights", Reason(rule, "convention"))
         if self._is_trained(branch):
             return Group(branch, "weights", Reason("an optimizer mirrors it", "structure"))
         if branch.part and branch.is_one_model:
-            return Group(
-                branch,
-                "weights",
-                Reason(f"a {branch.part.format.name} file is one model", "convention"),
-            )
+            reason = Reason(f"a {branch.part.format.name} file is one model", "convention")
+            return Group(branch, "weights", reason)
         if self._is_statistics(branch) and parent:
             weights = next(filter(is_named_weights, parent.children.values()))
             reason = Reason(f"{branch.key!r} beside the weights is their statistics", "convention")
@@ -432,9 +418,8 @@ class _Labeller:
         }
         if mirroring and all(array in mirroring for array in floats):
             return Group(branch, "other", Reason("mirrors the weights", "structure"))
-        if not has_arrays and (
-            in_train_state or any(x in self._claimed for x in branch.arrays.values())
-        ):
+        is_partly_claimed = not self._claimed.isdisjoint(branch.arrays.values())
+        if not has_arrays and (in_train_state or is_partly_claimed):
             return Group(branch, "other", Reason("scalars of a train state", "structure"), "none")
         if not self._is_beside_known_weights(branch):
             return Group(branch, "weights", Reason("is not known to be training state", "default"))

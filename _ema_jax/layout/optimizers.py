@@ -110,9 +110,7 @@ def _by_structure(node: Branch, mirrors: Mirrors, in_model: bool) -> Reason | No
     is_twin = any(field.key == each.key for field, weights in pairs for each in weights)
     if is_twin or any(is_named_weights(field) for field, _ in pairs):
         return None
-    if any(
-        conventions.names_an_average(name) and name not in conventions.MOMENTS for name in names
-    ):
+    if any(conventions.names_an_average(x) and x not in conventions.MOMENTS for x in names):
         return None
     return Reason("mirrors the weights beside a counter", "structure")
 

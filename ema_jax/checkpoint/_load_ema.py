@@ -60,10 +60,8 @@ def load_ema(
     if average.weights is None:
         checkpoint, average = _with_its_step(checkpoint, average)
     if check_order:
-        for doubt in (
-            *doubts_of(average, checkpoint),
-            *_statistics_doubt(average, own, collections),
-        ):
+        doubts = *doubts_of(average, checkpoint), *_statistics_doubt(average, own, collections)
+        for doubt in doubts:
             warn(doubt)
     model = _own_model(checkpoint, average, collections)
     result = read_tree(model, like)
