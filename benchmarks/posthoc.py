@@ -19,7 +19,7 @@ from mnist1d.data import make_dataset
 import ema_jax
 from benchmarks.timing import print_machine, print_table
 from ema_jax import posthoc
-from ema_jax.schedules import Schedule, power, start_at, step_weights, uniform
+from ema_jax.schedules import Schedule, constant, power, start_at, step_weights, uniform
 
 STEPS, GAP = 6400, 200
 TRACKED = power(0.05), power(0.10)
@@ -109,7 +109,7 @@ def compare(folder: pathlib.Path, pairs: int, params: Any, state: Any) -> None:
 def ordinary(folder: pathlib.Path, params: Any, state: Any) -> None:
     """From plain checkpoints, alone and with each average that they hold: ours, and a flat one."""
     rows = []
-    for tracked in (None, 0.999, {"params_ema": 0.999}):
+    for tracked in (None, 0.999, {"params_ema": constant(0.999)}):
         results = []
         for name, target in list(TARGETS.items())[:-1]:
             true = flat(ema_jax.ema_params(state, name=name))
