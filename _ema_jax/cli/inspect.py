@@ -91,8 +91,10 @@ def _facts(checkpoint: Checkpoint) -> Iterator[str]:
         of = "" if average.weights is None else f", of {describe(average.weights)}"
         age = f", at step {counter_of(average, 'ema_step', checkpoint)}" if average.states else ""
         yield f"It holds the average {average.name!r}{of}{age}."
+    if checkpoint.stored.metadata:
+        yield "Its metadata:"
     for key, text in sorted(checkpoint.stored.metadata.items()):
-        yield f"Its metadata has {key}: {textwrap.shorten(str(text), 200)}"
+        yield f"{key}: {textwrap.shorten(str(text), 200)}"
 
 
 def _doubts(checkpoint: Checkpoint) -> Iterator[str]:
