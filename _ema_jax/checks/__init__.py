@@ -10,9 +10,9 @@ from _ema_jax.text import warn
 
 def check(recipe: Recipe) -> Recipe:
     if recipe.models:
+        compare_side_files(recipe)  # First, since other settings explain other leaves.
         check_alike(recipe)
         check_products(recipe)
-        compare_side_files(recipe)
         for doubt in dict.fromkeys(doubts_about(recipe)):
             warn(doubt)
     if recipe.output is not None:
