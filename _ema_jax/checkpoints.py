@@ -217,7 +217,7 @@ def open_stored(path: Location) -> Stored:
 def unreadable_parts(stored: Stored) -> dict[str, Exception]:
     """The weights within a folder that could not be opened, by name."""
     return {
-        f"{part.name}/{name}".lstrip("/"): error
+        part.full_name(name): error
         for part in stored.walk()
         if isinstance(part.stored, OpenedFolder)
         for name, error in part.stored.unreadable.items()

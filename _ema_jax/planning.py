@@ -132,13 +132,12 @@ def _flag_paths(checkpoint: Checkpoint, item: str | None) -> tuple[dict[Path, Br
     """Each array by the path that flags give it, and the paths of those that a `mask` sees."""
     layout = checkpoint.layout
     arrays = layout.root.arrays if item is None else checkpoint.model(item).branches[0].arrays
-    masters = {path for master in layout.masters for path in master.stand_ins.values()}
 
     def is_in_a_model(array: Branch) -> bool:
         group = layout.group_of[array.stored_path]
         if group.role == "other":  # A trainer's single notes are in none.
             return bool(group.branch.children) or not array.is_scalar
-        return group.treatment != "none" and array.stored_path not in masters
+        return group.treatment != "none" and array.stored_path not in layout.in_masters
 
     return arrays, [path for path, array in arrays.items() if is_in_a_model(array)] or list(arrays)
 

@@ -14,7 +14,7 @@ import numpy as np
 from _ema_jax import __version__, conventions
 from _ema_jax.checkpoints import Checkpoint, Model
 from _ema_jax.dtypes import DType
-from _ema_jax.formats.base import Result, Stored
+from _ema_jax.formats.base import Format, Result, Stored
 from _ema_jax.io.locations import PathLike, absolute
 from _ema_jax.layout.labels import Copy
 from _ema_jax.mix.leaves import Leaf, Source, Zeros
@@ -122,6 +122,14 @@ class Recipe:
             return self.template.is_folder
         return self.output is not None and self.output.format.name in ("orbax", "zarr")
 
+    @property
+    def format(self) -> Format:
+        """What writes the output. A folder's template writes its parts, each in its own format."""
+        assert self.output is not None
+        if self.template is not None and self.template.is_folder:
+            return self.template.format
+        return self.output.format
+
     @functools.cached_property
     def wider_than_their_model(self) -> set[Path]:
         """The leaves in the mix, such as a router's, that are kept wider than the rest."""
@@ -157,7 +165,6 @@ class Recipe:
                 x: dtype for x, leaf in leaves.items() if leaf.dtype.kind == "f" and x not in spared
             }
         last = self.inputs[-1]
-        masters = {path for master in last.layout.masters for path in master.stand_ins.values()}
         casts = {}
         for place, path in self.places.items():
             leaf = last.stored.leaves[place]
@@ -166,7 +173,7 @@ class Recipe:
                 leaf.dtype.kind == "f"
                 and not is_setting
                 and path not in spared
-                and place not in masters
+                and place not in last.layout.in_masters
             ):
                 casts[place] = dtype
         return casts

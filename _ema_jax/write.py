@@ -98,10 +98,7 @@ def _progress_of(
 
 
 def _write_to(draft: Draft, recipe: Recipe) -> None:
-    assert recipe.output is not None
-    template = recipe.template
-    format = template.format if template and recipe.writes_a_folder else recipe.output.format
-    format.write(draft, recipe.result, template)
+    recipe.format.write(draft, recipe.result, recipe.template)
     recipe.final_mix.check_unchanged()
     for checkpoint in recipe.inputs[-1:]:  # It gives the other files, even if it gives no weights.
         if checkpoint.path != recipe.final_mix.last.path:

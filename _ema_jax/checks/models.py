@@ -8,6 +8,8 @@ import numpy as np
 
 from _ema_jax.chains import check_places
 from _ema_jax.checkpoints import Model, unreadable_parts
+from _ema_jax.io.locations import is_remote
+from _ema_jax.io.threads import each_of
 from _ema_jax.layout.branches import Branch
 from _ema_jax.layout.files import label_files
 from _ema_jax.metrics import history_doubt
@@ -203,8 +205,10 @@ def _averages_among_steps(recipe: Recipe) -> Iterator[str]:
     """An output of ours that is named as one of the trainer's steps is chosen as one."""
     if not recipe.known_steps:
         return
-    ours = [str(each.path) for each in recipe.inputs if each.stored.record()]
-    if 0 < len(ours) < len(recipe.inputs):
+    inputs = recipe.inputs
+    records = each_of(lambda x: x.stored.record(), inputs, overlap=is_remote(inputs[-1].path))
+    ours = [str(each.path) for each, record in zip(inputs, records, strict=True) if record]
+    if 0 < len(ours) < len(inputs):
         yield (
             f"{some_of(ours)} is taken as a step of the run, but ema-jax made it from others. "
             "Move it out of the run, or choose steps with --until, --from or --match."

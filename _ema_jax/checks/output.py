@@ -36,8 +36,7 @@ def check_output(recipe: Recipe, output: Output) -> None:
                     f"{output.format.name} cannot hold {name_of(path)!r}, which is {each.dtype}. "
                     "Write safetensors."
                 )
-    format = recipe.template.format if recipe.template and recipe.writes_a_folder else output.format
-    format.check(recipe.result, recipe.template)
+    recipe.format.check(recipe.result, recipe.template)
 
 
 def is_our_folder(folder: Folder) -> bool:

@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> Report:
         printable(f"Wrote {arguments.output}, the best of them: {best.name}. To make it again:"),
         printable(fields["command"]),
     ]
-    if len(rows) > 1 and not any(row["gain"] != 0 for row in rows.values()):
+    if len(rows) > 1 and all(row["gain"] == 0 for row in rows.values()):
         lines.insert(1, "All scores are equal. Check that --eval reads the path that it is given.")
     return Report(fields, lines)
 

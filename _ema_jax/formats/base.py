@@ -78,6 +78,10 @@ class Part(NamedTuple):
     prefix: Path  # Where its leaves lie in the folder's tree. The main model's is ().
     stored: "Stored"
 
+    def full_name(self, name: str) -> str:
+        """One of its entries, by its name from the outermost folder."""
+        return f"{self.name}/{name}".lstrip("/")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stored:
@@ -122,7 +126,7 @@ class Stored:
 
     def all_side_files(self) -> dict[str, Span]:
         return {
-            f"{part.name}/{name}".lstrip("/"): span
+            part.full_name(name): span
             for part in self.walk()
             for name, span in part.stored.side_files.items()
         }

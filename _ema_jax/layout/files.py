@@ -30,7 +30,7 @@ def label_files(stored: Stored) -> list[SideFile]:
         for name in folder.steps:
             labels[name] = "step", Reason("a step of a run, and no part of this one", "convention")
         for name, (role, why) in sorted(labels.items()):
-            found.append(SideFile(f"{part.name}/{name}".lstrip("/"), role, why))
+            found.append(SideFile(part.full_name(name), role, why))
     return found
 
 

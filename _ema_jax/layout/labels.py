@@ -132,6 +132,11 @@ class Layout:
         return {array.stored_path: group for group in self.groups for array in group.arrays}
 
     @functools.cached_property
+    def in_masters(self) -> set[Path]:
+        """The stored leaves of the master copies."""
+        return {path for master in self.masters for path in master.stand_ins.values()}
+
+    @functools.cached_property
     def step_counters(self) -> list[Path]:
         """The stored leaves, at or near the top, in which a trainer counts its steps."""
         arrays = self.root.arrays.values()
