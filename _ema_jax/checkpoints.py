@@ -11,13 +11,13 @@ from _ema_jax.formats import ORBAX, format_of
 from _ema_jax.formats.base import Part, Stored
 from _ema_jax.formats.folder import OpenedFolder
 from _ema_jax.formats.unread import unreadable_error
+from _ema_jax.io.bucket import each_of
 from _ema_jax.io.listing import Folder, existing, exists
 from _ema_jax.io.locations import Location, PathLike, is_remote, location
-from _ema_jax.io.threads import each_of
 from _ema_jax.layout.branches import MAIN, Branch
 from _ema_jax.layout.labelling import label
 from _ema_jax.layout.labels import Choice, Layout
-from _ema_jax.mix.leaves import Source
+from _ema_jax.mix.mix import Source
 from _ema_jax.paths import Path, PyTree, lies_in
 from _ema_jax.runs import is_run
 from _ema_jax.text import some_of
@@ -96,6 +96,12 @@ class Checkpoint:
         problem = f"It is unclear where the weights in {self.path} are"
         if item:
             problem = f"{self.path} has no item {item!r}"
+            names = (array.name for array in self.layout.root.arrays.values())
+            if dotted := next((name for name in names if name.startswith(f"{item}.")), None):
+                return ValueError(
+                    f"{problem}: a dot in a key, as in {dotted!r}, makes no branch. Drop --item or "
+                    "`item=` to take all of its keys."
+                )
         choices = []
         for group in self.layout.groups:
             branch = group.branch
@@ -226,7 +232,7 @@ def unreadable_parts(stored: Stored) -> dict[str, Exception]:
 
 def _has_same_tree(first: Stored, second: Stored) -> bool:
     def parts(stored: Stored) -> list[Any]:
-        return [(x.prefix, x.stored.is_one_model, type(x.stored)) for x in stored.walk()]
+        return [(x.prefix, x.stored.format.is_one_model, type(x.stored)) for x in stored.walk()]
 
     if first is second:
         return True

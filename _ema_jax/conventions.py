@@ -2,6 +2,9 @@
 
 A convention is a whole name, and is acted on in silence. The guesses at the end are words within
 names. One of those decides something only together with other evidence, or with a warning.
+
+The keys within a format or a config are with the code that reads it, and the fields by which
+`chains` follows optax's wrappers are there.
 """
 
 import functools
@@ -53,24 +56,28 @@ WEIGHTS = Names({"params": "Flax", "model": "NNX and Levanter"})
 # These count only where the usual names leave it unclear.
 OTHER_WEIGHTS = Names({"model_params": "Tunix", "trainable_variables": "Keras"})
 WEIGHTS_IN_OPTIMIZER = Names({"model": "nnx.Optimizer", "params": "Flax", "target": "flax.optim"})
+FLAX_STATISTICS = "batch_stats"
+HAIKU_STATE = "state"
 STATISTICS = Names(
     {
-        "batch_stats": "Flax",
+        FLAX_STATISTICS: "Flax",
         "model_state": "Scenic",
-        "state": "Haiku",
+        HAIKU_STATE: "Haiku",
         "non_trainable_variables": "Keras",
     }
 )
 COLLECTIONS = Names({"collections": "ema_jax and Kauldron"})  # Each child is one of Flax's.
 STATISTIC_LEAVES = Names({"mean|var": "Flax's BatchNorm"})
+TRAIN_STEP = "step"  # In Flax's TrainState. With another name here, `load` would give other keys.
 STEP_COUNTERS = Names({"steps?|epoch|iteration": "Flax", "global_step": "Lightning"})
 METRICS = Names({"metrics_variables": "Keras"})
 
+KERAS_OPTIMIZER_VARIABLES = "optimizer_variables"
 OPTIMIZER = Names(
     {
         "opt_state": "Flax",
         "optimizer_state": "Tunix",
-        "optimizer_variables": "Keras",
+        KERAS_OPTIMIZER_VARIABLES: "Keras",
         "param_states": "flax.optim",
     }
 )
@@ -78,6 +85,8 @@ OPTIMIZER = Names(
 OPTIMIZER_BESIDE_WEIGHTS = Names(
     {r"optimizer(_\d+)?": "NNX and accelerate", "opt|optim": "big_vision"}
 )
+# The fields of an optimizer that may hold the weights themselves.
+OPTIMIZER_WITH_WEIGHTS = {("opt_state",): "nnx.Optimizer", ("target", "state"): "flax.optim"}
 OPTIMIZER_COUNTERS = Names({"count|t|step_count": "optax", "steps?|iterations?": "PyTorch"})
 # The fields in which a wrapper keeps the state of the transform that it wraps.
 WRAPPED_STATES = Names(
@@ -106,7 +115,6 @@ OPTIMIZER_STATES = States(
                 "count grad_acc",
                 "count grad_sum_sq s x0",
                 "count params updates diff_params_memory diff_updates_memory weights_memory",
-                "count hyperparams hyperparams_states? inner_state?",
                 "count base_optimizer_state? projector",
                 "count base_optimizer_state? r m v s x0",
                 "count exp_avg exp_avg_sq? barf gamma lb",
@@ -137,6 +145,7 @@ OPTIMIZER_STATES = States(
             "optax",
         ),
         "ema_step ema_rate? ema_params ema_residual? ema_skipped?": "ema_jax",
+        "count hyperparams hyperparams_states? inner_state?": "optax.inject_hyperparams",
         "count ema_params": "Kauldron",
         "scale fin_steps": "Flax's DynamicScale",
         "loss_scale counter min_loss_scale?": "jmp",
@@ -147,7 +156,10 @@ SCHEDULE_FREE = States({"b1 weight_sum step_count? max_lr? base_optimizer_state?
 
 # Keras's HDF5 files name a group after the attribute that holds it, and a layer after its class.
 KERAS_LAYERS = Names({"_?layers|_layer_checkpoint_dependencies": "Keras"})
-KERAS_OPTIMIZER = Names({"optimizer": "Keras", "optimizer_weights": "Keras 2"})
+KERAS_VARIABLES = "vars"
+KERAS_COMPILED_OPTIMIZER = "optimizer"
+KERAS_OPTIMIZER = Names({KERAS_COMPILED_OPTIMIZER: "Keras", "optimizer_weights": "Keras 2"})
+KERAS_INNER_OPTIMIZER = "inner_optimizer"  # Under loss scaling.
 KERAS_METRICS = Names({"_?(compile_)?metrics": "Keras"})
 KERAS_AVERAGE_SUFFIX = "_average"  # Of a `use_ema` variable, where variables are stored by name.
 
@@ -180,6 +192,8 @@ KOHYA_FACTOR = re.compile(r"(.*)\.(lora_up\.weight|hada_w1_a|lokr_w1(_a)?)")
 ORBAX_TREE_FILE = "_METADATA"
 ORBAX_STEP_FILE = "_CHECKPOINT_METADATA"
 ORBAX_COMMIT_FILE = "commit_success.txt"
+ORBAX_FILES = frozenset({ORBAX_TREE_FILE, ORBAX_STEP_FILE, ORBAX_COMMIT_FILE})
+ORBAX_COMMIT_TEXT = b"Checkpoint commit was successful"
 LEVANTER_STEP_FILE = "metadata.json"
 TRAINER_STATE_FILE = "trainer_state.json"  # transformers writes it last.
 TRACKER_MANIFEST = "posthoc.json"
@@ -336,7 +350,7 @@ BIG_VISION_STEP = re.compile(r"(.*)-(\d{9})(-tmp)?")  # With `-tmp` it is whole,
 # ---- Guesses ----
 
 # What a number in an entry's name counts, by the word before it.
-STEP_WORDS = re.compile(r"\w*(step|iter|update)[a-z]*")
+STEP_WORDS = re.compile(r"\w*(step|iter|update)[a-z]*|ba")  # Composer counts batches.
 COUNTER_WORDS = re.compile(r"\w*(batch|epoch)[a-z]*|ep")
 PROGRESS_WORDS = re.compile(
     r"tok(ens?)?|samples?|examples?|frames?|episodes?|k?img|seen|consumed|time(stamp)?|date|ts|t|e"
@@ -345,6 +359,8 @@ METRIC_WORDS = re.compile(
     r"\w*loss|acc\w*|val|eval|test|score|metric|fid|ppl|bleu|rouge\w*|[wc]er|auc|r?mse|mae|err\w*"
     r"|reward|return|m?ap|m?iou|dice|psnr|ssim|nll|elbo|bp[bcd]|lr"
 )
+RATE_WORD = "lr"
+SIZE_WORD = "batch"  # Such a number may be a size, and count nothing.
 NUMBERED_METRICS = re.compile(r"(top|f|rouge|m?ap)\d+")
 REPLICA_WORDS = re.compile(r"seed|rank|of")  # Such a number is never a step.
 IDENTITY_WORDS = re.compile(r"stage|phase|fold|trial|run|exp\w*|worker|host|shard|part")
@@ -360,6 +376,8 @@ GRADIENT_WORDS = frozenset(
     {"grad", "grads", "gradient", "gradients", "update", "updates"}
     | {"sq", "square", "squared", "squares", "moment", "momentum", "variance"}
 )
+MASTER_WORD = "master"
+METRICS_WORD = "metrics"
 TIED_WORDS = re.compile(r"lm_head|embed|shared|decoder|wte|output")
 SCALE_WORDS = re.compile(r"scale|absmax|scb|zero_?point|qzeros", re.IGNORECASE)
 
@@ -373,6 +391,9 @@ def words_in(name: str) -> set[str]:
     return set(re.findall(r"[a-z]+|\d+", lowered))
 
 
+def names_a_gradient(name: str) -> bool:
+    return bool(words_in(name) & GRADIENT_WORDS)
+
+
 def names_an_average(name: str) -> bool:
-    words = words_in(name)
-    return bool(words & AVERAGE_WORDS) and not words & GRADIENT_WORDS
+    return bool(words_in(name) & AVERAGE_WORDS) and not names_a_gradient(name)

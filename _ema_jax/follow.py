@@ -29,12 +29,12 @@ from _ema_jax.formats.base import Damaged, Stored
 from _ema_jax.formats.safetensors import Sharded
 from _ema_jax.io.commits import clear_up, remove, write_text
 from _ema_jax.io.drafts import take_lock
-from _ema_jax.io.files import Changed, File
-from _ema_jax.io.listing import Folder, entry_at, exists, file_at, fingerprint
+from _ema_jax.io.files import Changed, File, check_version, parsing
+from _ema_jax.io.listing import Folder, entry_at, exists, fingerprint, read_json
 from _ema_jax.io.locations import Location, absolute, is_remote
 from _ema_jax.metrics import logged_losses
-from _ema_jax.mix.leaves import Leaf, Source
-from _ema_jax.mix.mix import Mix, NotFinite
+from _ema_jax.mix.leaves import Leaf
+from _ema_jax.mix.mix import Mix, NotFinite, Source
 from _ema_jax.outputs import SAME, is_model_folder
 from _ema_jax.paths import Path, name_of
 from _ema_jax.planning import plan
@@ -162,7 +162,7 @@ class Follower:
                 continue
             before = self.state
             try:
-                self._fold(each, steps[0].step, index + 1, is_newest)
+                self._fold(each, version, steps[0].step, index + 1, is_newest)
             except _Unusable as problem:
                 self._tried[each.path] = version
                 later = " It is tried again if it changes." if is_newest else ""
@@ -189,16 +189,11 @@ class Follower:
         file = self._folder / _STATE_FILE
         if not exists(file):
             return
-        content = file_at(file).whole.json_object()
-        if content.get("version") != _VERSION:
-            raise ValueError(
-                f"{file} has format version {content.get('version')!r}. Upgrade ema-jax."
-            )
-        try:
+        content = read_json(file)
+        with parsing(file):
+            check_version(file, content, _VERSION)
             self.state, following = (content[x] and State(**content[x]) for x in ("state", "next"))
             differing = [x for x in self._options if content["options"][x] != self._options[x]]
-        except (LookupError, TypeError) as error:
-            raise ValueError(f"{file} is damaged ({error!r}). Restore it from a copy.") from None
         if differing and (self.state or following):
             name = differing[0]
             then, now = (_as_flag(name, x[name]) for x in (content["options"], self._options))
@@ -265,7 +260,10 @@ class Follower:
         elif earlier[-1].step == state.step and self._was_rewritten(earlier[-1].path, state):
             sign = "that step now holds other weights"
         if sign:
-            raise self._went_back(sign)
+            raise ValueError(
+                f"{self._run} has gone back: {self._folder} holds its average up to step "
+                f"{state.step}, but {sign}. An average cannot forget, so choose another output."
+            )
 
     def _was_rewritten(self, path: Location, state: State) -> bool:
         version = _version_of(path)
@@ -276,17 +274,14 @@ class Follower:
             return _checksum(open_checkpoint(path)) != state.checksum
         return False  # It is being rotated away.
 
-    def _went_back(self, sign: str) -> ValueError:
-        assert self.state is not None
-        return ValueError(
-            f"{self._run} has gone back: {self._folder} holds its average up to step "
-            f"{self.state.step}, but {sign}. An average cannot forget, so choose another output."
-        )
-
     def _fold(
-        self, step: Step, oldest_step: StepNumber, steps_listed: int, is_newest: bool
+        self,
+        step: Step,
+        version: object,
+        oldest_step: StepNumber,
+        steps_listed: int,
+        is_newest: bool,
     ) -> None:
-        version = _version_of(step.path)
         try:
             checkpoint = open_checkpoint(step.path)
         except (ValueError, FileNotFoundError) as error:
@@ -324,7 +319,11 @@ class Follower:
         losses = logged_losses(path)
         for key, value in (before or {}).items():
             if losses.get(key, value) != value:
-                raise self._went_back(f"{path.name} records another {key}")
+                raise ValueError(
+                    f"{path} records another {key} than the steps in {self._folder}, so it is of "
+                    "another run. If it is left from before a restart, move it out of the run. "
+                    "Otherwise choose another output."
+                )
         return dict(list(losses.items())[-1:])
 
     def _checked_recipe(self, checkpoint: Checkpoint, following: State) -> Recipe:
@@ -353,10 +352,10 @@ class Follower:
         self._save(following)
         try:
             write_models({self._folder / following.average_file: mix}, {})
-            # An attention mask may be -inf. Later checkpoints must share what the first one has.
-            for path, nans, infinities in mix.shared_non_finite:
-                if nans or infinities:
-                    raise _Unusable(f"{name_of(path)!r} has NaN or infinite values.")
+            # Later checkpoints would have to share these values with the first one.
+            if mix.diverged:
+                path, _ = mix.diverged[0]
+                raise _Unusable(f"{name_of(path)!r} has NaN or infinite values.")
             step = self._step_recipe(recipe, self._average(following, new), following)
             self.recipe = write(lambda: step)
         finally:

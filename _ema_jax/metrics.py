@@ -76,7 +76,7 @@ def logged_losses(checkpoint: Location) -> dict[str, str]:
         f"{name} at step {entry.get('step')}": repr(value)
         for entry in log
         for name, value in entry.items()
-        if name.endswith("loss") and name != "train_loss"
+        if name.endswith("loss") and name != "train_loss" and isinstance(value, int | float)
     }
 
 
@@ -94,7 +94,7 @@ def history_doubt(checkpoints: Sequence[Location]) -> str | None:
                     return (
                         f"{earlier} and {checkpoint} are of different runs, as after a restart: "
                         f"their {conventions.TRAINER_STATE_FILE} has a {key} of {value} and of "
-                        f"{losses[key]}. Both are taken. Keep to one run with --until or --from."
+                        f"{losses[key]}. Keep to one run with --until or --from."
                     )
         previous = checkpoint, losses
     return None

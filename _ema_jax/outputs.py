@@ -10,12 +10,12 @@ from _ema_jax import conventions
 from _ema_jax.checkpoints import Model
 from _ema_jax.formats import FOLDER, FORMATS, SAFETENSORS
 from _ema_jax.formats.base import Format, Part, Stored
-from _ema_jax.formats.folder import OpenedFolder
+from _ema_jax.formats.folder import OpenedFolder, leaves_of_parts
 from _ema_jax.formats.safetensors import Sharded
 from _ema_jax.io.files import File, Span
 from _ema_jax.io.listing import Folder
 from _ema_jax.io.locations import Location, PathLike, location, names_a_folder
-from _ema_jax.mix.leaves import Source
+from _ema_jax.mix.mix import Source
 from _ema_jax.paths import Path
 from _ema_jax.text import choice, warn
 
@@ -137,8 +137,7 @@ def _published(folder: Stored, *, is_outermost: bool = True) -> Stored:
     files = {
         name: x for name, x in folder.side_files.items() if name not in conventions.RESUME_FILES
     }
-    leaves = {(*x.prefix, *path): leaf for x in parts for path, leaf in x.stored.leaves.items()}
-    return dataclasses.replace(folder, parts=parts, side_files=files, leaves=leaves)
+    return dataclasses.replace(folder, parts=parts, side_files=files, leaves=leaves_of_parts(parts))
 
 
 def _model_folder(source: Source) -> Stored:

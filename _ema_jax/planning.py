@@ -1,7 +1,8 @@
 """Turning a request and its inputs into a recipe. It reads their labels, and writes nothing."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -11,69 +12,78 @@ from _ema_jax.layout.branches import Branch
 from _ema_jax.layout.labels import Copy, Layout
 from _ema_jax.mix.leaves import Leaf, are_equal
 from _ema_jax.mix.mix import Mix
-from _ema_jax.outputs import Output, output_for
+from _ema_jax.outputs import output_for
 from _ema_jax.paths import NoMatch, Path, matching, name_of
 from _ema_jax.recipe import Recipe, Request
+from _ema_jax.step_names import StepNumber
 from _ema_jax.stored_averages import Averaged, the_average
 
+# Each input's model, and the paths in those that flags include and exclude.
+_Taken: TypeAlias = tuple[list[Model], set[Path], set[Path]]
 
-def plan(inputs: Sequence[Checkpoint], weights: Sequence[float] | None, request: Request) -> Recipe:
-    """The recipe for a weighted mean of checkpoints. With None for `weights`, a plain mean."""
+
+def plan(
+    inputs: Sequence[Checkpoint],
+    weights: Sequence[float] | None,
+    request: Request,
+    steps: Iterable[StepNumber | None] | None = None,
+) -> Recipe:
+    """The recipe for a weighted mean of checkpoints.
+
+    Args:
+        inputs: In order. The last gives all that is not averaged.
+        weights: One for each, or None for a plain mean.
+        request: What to take from them, and where it goes.
+        steps: One for each, if they were chosen from a run.
+    """
     shares = _shares(weights, len(inputs))
-    last = inputs[-1]
     output = None
     if request.output is not None:
-        output = output_for(request.output, request.format, last.stored, request.item)
+        output = output_for(request.output, request.format, inputs[-1].stored, request.item)
     averages = _stored_averages(inputs, request.item) if request.ema else []
+    copies = [each.average for each in averages]
     is_whole = output is not None and output.is_whole
+    if is_whole:
+        for each in averages:
+            _check_weights_are_known(each)
 
+    if is_whole and request.model_of is None and not (request.ema and request.item):
+        models, included, excluded = _every_model(inputs, request, copies)
+        places = models[-1].paths
+        # Integers may change their shapes, as a data loader's state does.
+        leaves = (pair for model in models for pair in model.leaves.items())
+        copied = excluded | {path for path, leaf in leaves if not leaf.dtype.is_floating}
+    else:
+        models, included, excluded = _one_model(inputs, request, averages)
+        if request.replaced is not None:
+            copies = request.replaced(models[-1])
+        places = _places_of(models[-1], copies[-1:] if averages else copies) if is_whole else None
+        copied = excluded
+    mix = Mix(models, shares[np.newaxis], copied=copied)
+    known_steps = None if steps is None else list(steps)
+    return Recipe(request, models, mix, output, places, copies, excluded, included, known_steps)
+
+
+def _one_model(inputs: Sequence[Checkpoint], request: Request, averages: list[Averaged]) -> _Taken:
     if request.model_of is not None:
         models = [request.model_of(checkpoint) for checkpoint in inputs]
-    elif is_whole and not (request.ema and request.item):
-        return _plan_every_model(inputs, shares, request, output, averages)
     elif request.ema:
         models = [each.model() for each in averages]
     else:
         models = [checkpoint.model(request.item) for checkpoint in inputs]
-
     models = _with_tied_weights(models)
     try:
-        included, excluded = _flagged(models[-1].leaves, models[-1].leaves, request)
+        return models, *_flagged(models[-1].leaves, models[-1].leaves, request)
     except NoMatch as error:
-        if len(models[-1].leaves) == len(last.stored.leaves):
+        if len(models[-1].leaves) == len(inputs[-1].stored.leaves):
             raise
         raise ValueError(
             f"{error} Those are the paths within the one model that is taken. To reach the rest "
             "of the checkpoint, use --format same."
         ) from None
-    copies = [each.average for each in averages]
-    if request.replaced is not None:
-        copies = request.replaced(models[-1])
-    recipe = Recipe(
-        request,
-        models,
-        Mix(models, shares[np.newaxis], copied=excluded),
-        output,
-        averages=copies,
-        excluded=excluded,
-        included=included,
-    )
-    if not is_whole:
-        return recipe
-    if averages:
-        _check_weights_are_known(averages[-1])
-    return dataclasses.replace(
-        recipe, places=_places_of(models[-1], copies[-1:] if averages else copies)
-    )
 
 
-def _plan_every_model(
-    inputs: Sequence[Checkpoint],
-    shares: np.ndarray,
-    request: Request,
-    output: Output | None,
-    averages: list[Averaged],
-) -> Recipe:
+def _every_model(inputs: Sequence[Checkpoint], request: Request, averages: list[Copy]) -> _Taken:
     """Each model of the checkpoint, or of its branch `item`, is averaged with its counterparts."""
     last = inputs[-1]
     everything, in_models = _flag_paths(last, request.item)
@@ -90,42 +100,25 @@ def _plan_every_model(
             views[checkpoint.layout] = _summed_leaves(checkpoint, request.item, included | excluded)
         model = checkpoint.view(views[checkpoint.layout])
         if averages:
-            _check_weights_are_known(averages[index])
-            stand_ins = dict(averages[index].average.stand_ins)
-            for master in checkpoint.layout.masters:
-                stand_ins |= {
-                    x: stand_ins[raw] for raw, x in master.stand_ins.items() if raw in stand_ins
-                }
+            stand_ins = dict(averages[index].stand_ins)
+            masters = checkpoint.layout.masters.items()
+            stand_ins |= {copy: stand_ins[raw] for copy, raw in masters if raw in stand_ins}
             model = model.replaced(stand_ins)
         models.append(model)
     models = _with_tied_weights(models)
 
     paths = models[-1].paths
-    for master in last.layout.masters:  # A master copy must go on matching its weights.
-        excluded |= {
-            paths[x]
-            for raw, x in master.stand_ins.items()
-            if paths.get(raw) in excluded and x in paths
-        }
+    if averages:  # One result replaces both the weights and their average.
+        for pair in averages[-1].stand_ins.items():
+            both = {paths[origin] for origin in pair if origin in paths}
+            if both & excluded:
+                excluded |= both
+    for copy, raw in last.layout.masters.items():  # It must go on matching its weights.
+        if paths.get(raw) in excluded and copy in paths:
+            excluded.add(paths[copy])
     if not any(leaf.dtype.is_floating for leaf in models[-1].leaves.values()):
         raise ValueError(f"{last.path} holds no weights to average. Name a branch with --item.")
-    # Integers may change their shapes, as a data loader's state does.
-    copied = excluded | {
-        path
-        for model in models
-        for path, leaf in model.leaves.items()
-        if not leaf.dtype.is_floating
-    }
-    return Recipe(
-        request,
-        models,
-        Mix(models, shares[np.newaxis], copied=copied),
-        output,
-        paths,
-        averages=[each.average for each in averages],
-        excluded=excluded,
-        included=included,
-    )
+    return models, included, excluded
 
 
 def _flag_paths(checkpoint: Checkpoint, item: str | None) -> tuple[dict[Path, Branch], list[Path]]:
@@ -137,7 +130,7 @@ def _flag_paths(checkpoint: Checkpoint, item: str | None) -> tuple[dict[Path, Br
         group = layout.group_of[array.stored_path]
         if group.role == "other":  # A trainer's single notes are in none.
             return bool(group.branch.children) or not array.is_scalar
-        return group.treatment != "none" and array.stored_path not in layout.in_masters
+        return group.treatment != "none" and array.stored_path not in layout.masters
 
     return arrays, [path for path, array in arrays.items() if is_in_a_model(array)] or list(arrays)
 
@@ -167,8 +160,7 @@ def _summed_leaves(
         )
 
     taken = {array.stored_path for array in arrays if is_taken(array)}
-    for master in layout.masters:
-        taken |= {copy for raw, copy in master.stand_ins.items() if raw in taken}
+    taken |= {copy for copy, raw in layout.masters.items() if raw in taken}
     return {x.path: x.stored_path for x in layout.root.arrays.values() if x.stored_path in taken}
 
 
@@ -217,9 +209,11 @@ def _places_of(model: Model, averages: Sequence[Copy]) -> dict[Path, Path]:
     }
     if layout.averaged.isdisjoint(places):  # The user has named what is no model by its labels.
         places = dict(model.paths)
-    for each in (*layout.masters, *averages):
-        places |= {x: model.paths[raw] for raw, x in each.stand_ins.items() if raw in model.paths}
-    return places
+    copies = {
+        **layout.masters,
+        **{x: raw for each in averages for raw, x in each.stand_ins.items()},
+    }
+    return places | {x: model.paths[raw] for x, raw in copies.items() if raw in model.paths}
 
 
 def _shares(weights: Sequence[float] | None, count: int) -> np.ndarray:

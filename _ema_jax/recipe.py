@@ -5,6 +5,7 @@
 
 import dataclasses
 import functools
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -17,8 +18,8 @@ from _ema_jax.dtypes import DType
 from _ema_jax.formats.base import Format, Result, Stored
 from _ema_jax.io.locations import PathLike, absolute
 from _ema_jax.layout.labels import Copy
-from _ema_jax.mix.leaves import Leaf, Source, Zeros
-from _ema_jax.mix.mix import Mix
+from _ema_jax.mix.leaves import Leaf, leaf_of
+from _ema_jax.mix.mix import Mix, Source
 from _ema_jax.outputs import Output, template_for
 from _ema_jax.paths import Path, name_of, unwrapped_path
 from _ema_jax.runs import steps_in_names
@@ -118,15 +119,13 @@ class Recipe:
 
     @property
     def writes_a_folder(self) -> bool:
-        if self.template is not None:
-            return self.template.is_folder
-        return self.output is not None and self.output.format.name in ("orbax", "zarr")
+        return self.output is not None and self.format.is_folder
 
     @property
     def format(self) -> Format:
         """What writes the output. A folder's template writes its parts, each in its own format."""
         assert self.output is not None
-        if self.template is not None and self.template.is_folder:
+        if self.template is not None and self.template.format.is_folder:
             return self.template.format
         return self.output.format
 
@@ -152,13 +151,21 @@ class Recipe:
             wider |= {path for path, leaf in leaves.items() if leaf.dtype.itemsize > usual}
         return wider
 
+    def _is_in_doubt(self, path: Path) -> bool:
+        """Whether a leaf of the mix may be no part of a model, as a replay buffer is not."""
+        last = self.models[-1]
+        group = last.checkpoint.layout.group_of.get(last.origin(path))
+        return group is not None and group.doubt is not None
+
     @functools.cached_property
     def casts(self) -> dict[Path, DType]:
         """The new type of each leaf of the output that `dtype` applies to."""
         dtype = self.request.dtype
         if dtype is None:
             return {}
-        spared = self.wider_than_their_model.intersection(self.excluded)
+        spared = {
+            x for x in self.excluded if x in self.wider_than_their_model or self._is_in_doubt(x)
+        }
         if self.places is None:
             leaves = self.mix.last.leaves
             return {
@@ -168,12 +175,13 @@ class Recipe:
         casts = {}
         for place, path in self.places.items():
             leaf = last.stored.leaves[place]
-            is_setting = not last.stored.has_names and leaf.shape == ()  # Such as a dropout's rate.
+            # Equinox stores settings too, such as a dropout's rate.
+            is_setting = not last.stored.format.has_names and leaf.shape == ()
             if (
                 leaf.dtype.kind == "f"
                 and not is_setting
                 and path not in spared
-                and place not in last.layout.in_masters
+                and place not in last.layout.masters
             ):
                 casts[place] = dtype
         return casts
@@ -201,6 +209,15 @@ class Recipe:
             metadata = {**last.metadata, **self.metadata}
             result = dataclasses.replace(result, tree=last.tree, metadata=metadata)
         return result
+
+    def identity(self) -> str:
+        """Equal for two recipes only if they would write the same, wherever they write it."""
+        versions = [checkpoint.stored.version() for checkpoint in self.inputs]
+        rows = np.asarray(self.mix.rows).round(12).tolist()
+        sources = [source.path.name for source in self.mix.sources]
+        form = self.output and (self.output.holds, self.output.format.name)
+        facts = [versions, sources, rows, self.record()["options"], self.result.types, form]
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     def record(self) -> dict[str, Any]:
         """What the output was made from. It is a stored format, and has no path or time."""
@@ -251,7 +268,8 @@ def _splice_into_checkpoint(
     # A residual is what rounding lost from one average, so it does not belong to another.
     for average, residual in last.layout.residuals.items():
         if average in summed and (others or leaves[average] is not stored[average]):
-            leaves[residual] = Zeros(stored[residual])
+            zero = np.zeros((), stored[residual].dtype.numpy)
+            leaves[residual] = leaf_of(np.broadcast_to(zero, stored[residual].shape))
 
     earliest = mix.earliest
     return dataclasses.replace(
@@ -279,4 +297,4 @@ def entries_of_output(template: Stored | None) -> set[str]:
     if template is None:
         return set()
     names = {*template.side_files, *(part.name for part in template.parts)}
-    return {name.partition("/")[0] for name in names}
+    return {name.partition("/")[0] for name in names} - conventions.ORBAX_FILES

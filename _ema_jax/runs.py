@@ -9,13 +9,12 @@ import fnmatch
 import itertools
 import math
 import re
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from _ema_jax import conventions
-from _ema_jax.formats import FOLDER, SAFETENSORS, format_of
+from _ema_jax.formats import FOLDER, SAFETENSORS, format_of, output_of_ours
 from _ema_jax.formats.base import Format
 from _ema_jax.formats.folder import (
     is_named_as_a_step,
@@ -25,10 +24,10 @@ from _ema_jax.formats.folder import (
     may_hold_weights,
 )
 from _ema_jax.formats.unread import unread_format
+from _ema_jax.io.bucket import each_of
 from _ema_jax.io.files import Changed, File
 from _ema_jax.io.listing import Entry, Folder, is_folder
 from _ema_jax.io.locations import Location
-from _ema_jax.io.threads import each_of
 from _ema_jax.step_names import (
     Order,
     StepNumber,
@@ -277,7 +276,7 @@ def _choose_series(candidates: list[_Candidate], folder: Location) -> tuple[_Ser
             remaining = list(filter(is_kept, remaining)) or remaining
 
     keep(lambda series: series[0].name not in conventions.RESUME_FILES)
-    keep(lambda series: not all(map(_is_our_output, series)))
+    keep(lambda series: not all(output_of_ours(each.entry) for each in series))
     unexplained = remaining
     keep(_has_default_names)
     keep(lambda series: not conventions.SAMPLE_WORDS.match(series[0].name))
@@ -319,15 +318,6 @@ def _has_default_names(series: _Series) -> bool:
     if pattern in conventions.DEFAULT_FLAX_SERIES:
         return any(each.is_flax_checkpoint for each in series)
     return pattern in conventions.DEFAULT_SERIES
-
-
-def _is_our_output(candidate: _Candidate) -> bool:
-    with (
-        contextlib.suppress(ValueError, OSError, ImportError),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        return candidate.format.open(candidate.entry).record() is not None
-    return False
 
 
 def _step_numbers(
@@ -399,6 +389,6 @@ def _why_unfinished(series: _Series, folder: Folder) -> list[str | None]:
         return isinstance(entry, Folder) and conventions.TRAINER_STATE_FILE in entry.entries
 
     newest_lacks_it = list(map(has_trainer_state, series[-2:])) == [True, False]
-    if newest_lacks_it and not _is_our_output(series[-1]):
+    if newest_lacks_it and not output_of_ours(series[-1].entry):
         reasons[-1] = f"it has no {conventions.TRAINER_STATE_FILE} yet"
     return reasons

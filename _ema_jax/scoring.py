@@ -15,6 +15,7 @@ import textwrap
 from typing import IO
 
 from _ema_jax.io.commits import write_text
+from _ema_jax.io.files import Refusal, check_version
 from _ema_jax.io.listing import exists, file_at
 from _ema_jax.io.locations import Location
 from _ema_jax.text import printable
@@ -26,7 +27,7 @@ _GRACE = 5  # Seconds between asking the command to stop and killing it.
 
 
 class Failure(ValueError):
-    """The command gave no score."""
+    """The user's command gave no score. The text has lines of its stderr, printable already."""
 
 
 class Scorer:
@@ -129,17 +130,16 @@ class ScoreLog:
         for number, line in enumerate(self._lines, 1):
             try:
                 entry = json.loads(line)
-                version = entry["version"]
-                if version == _LOG_VERSION:
-                    score = entry["score"]
-                    self.scores[entry["key"]] = math.nan if score is None else float(score)
+                check_version(path, entry, _LOG_VERSION)
+                score = entry["score"]
+                self.scores[entry["key"]] = math.nan if score is None else float(score)
+            except Refusal:
+                raise
             except (ValueError, LookupError, TypeError):
                 raise ValueError(
                     f"Line {number} of {path} is no entry of a search's log. Remove that line, or "
                     "give --log another name."
                 ) from None
-            if version != _LOG_VERSION:
-                raise ValueError(f"{path} has format version {version!r}. Upgrade ema-jax.")
 
     def add(self, key: str, name: str, score: float) -> None:
         self.scores[key] = score

@@ -3,9 +3,9 @@
 import dataclasses
 import math
 
+from _ema_jax.io.bucket import each_of
 from _ema_jax.io.locations import Location, is_remote
-from _ema_jax.io.threads import each_of
-from _ema_jax.metrics import recorded_criterion, recorded_metrics
+from _ema_jax.metrics import history_doubt, logged_losses, recorded_criterion, recorded_metrics
 from _ema_jax.runs import list_run, no_steps
 from _ema_jax.step_names import StepNumber
 from _ema_jax.text import warn
@@ -40,6 +40,11 @@ def choose_steps(path: Location, selection: Selection) -> dict[StepNumber, Locat
             f"{given} leaves no finished checkpoint of {path}, whose steps go from "
             f"{min(finished)} to {max(finished)}. Give a step in that range."
         )
+    # After a restart the older run's steps may be the last, and only the others show that.
+    if logged_losses(finished[steps[-1]]) and (
+        doubt := history_doubt([finished[x] for x in steps])
+    ):
+        warn(doubt)
     if selection.every is not None:
         which = "to choose from. It counts checkpoints, not steps"
         _check_count("--every", selection.every, path, len(steps), which)

@@ -15,7 +15,7 @@ from _ema_jax.io.locations import Location
 _NUMBER = re.compile(
     r"(?P<date>(?<!\d)20\d\d(?:-\d\d-\d\d(?:[-_T ]\d\d(?:[-_:.]?\d\d){1,2})?"
     r"|\d{4}[-_T]\d{4}(?:\d\d)?)(?!\d))"
-    r"|(?P<digits>(?:(?<=[_=])-)?\d+(?:\.\d+)?(?:e[-+]\d\d\b)?)(?P<unit>[kKMB](?![a-zA-Z]))?"
+    r"|(?P<digits>(?:(?<=[_=])-)?\d+(?:\.\d+)?(?:e[-+]\d\d\b|e-\d\d?(?![\d.]))?)(?P<unit>[kKMB](?![a-zA-Z]))?"
     r"|(?<=[-_=s])(?:nan|inf)(?![a-z])"
 )
 _UNITS = {None: 1, "k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9}
@@ -32,6 +32,7 @@ class _Number(NamedTuple):
     value: StepNumber
     kind: _Kind
     is_decimal: bool
+    may_be_a_size: bool = False
 
 
 class _Column(NamedTuple):
@@ -41,6 +42,7 @@ class _Column(NamedTuple):
     kind: _Kind
     values: list[StepNumber]
     is_decimal: bool
+    may_be_a_size: bool
 
 
 class Order(NamedTuple):
@@ -111,12 +113,17 @@ def read_order(
     doubt = None
     if step.kind == "identity":
         doubt = f"Names such as {names[0]} may be separate runs, but are taken for steps of one."
+    counts = [x.place for x in columns if x is step or x.kind in ("step", "counter")]
     for column in columns:
-        if (
-            column is step
-            or column.kind == "metric"
-            or (column.is_decimal and column.kind != "progress")
-        ):
+        is_fraction = column is not step and column.is_decimal and column.kind != "progress"
+        # As with a rate, one before the step may name a run, and one after it was logged.
+        may_be_a_setting = column.may_be_a_size or (is_fraction and column.kind != "metric")
+        if may_be_a_setting and column.place < max(counts):
+            doubt = (
+                f"Names such as {names[0]} are taken for one run, but differ in a number before "
+                "the step, which may be a setting of several."
+            )
+        if column is step or column.kind == "metric" or is_fraction:
             continue
         if column.kind in ("identity", "replica") or (
             is_matched and labelled and column.kind in ("plain", "unknown")
@@ -128,6 +135,11 @@ def read_order(
             doubt = (
                 f"Names such as {names[0]} differ in several numbers. They are taken for one run, "
                 f"in which that one is step {step.values[0]}."
+            )
+        elif column.kind in ("step", "counter") and not _keeps_pace(step.values, column.values):
+            doubt = (
+                f"Names such as {names[0]} are taken for one run, but their two counts do not rise "
+                "at one pace, so one may be a setting of several."
             )
     if doubt is None or is_matched or len(names) == 1:
         return Order(step.values)
@@ -141,7 +153,8 @@ def _varying_columns(names: Sequence[str]) -> list[_Column]:
         values = [number.value for number in numbers]
         is_decimal = any(number.is_decimal for number in numbers)
         if len(names) == 1 or len(set(values)) > 1:
-            columns.append(_Column(place, numbers[0].kind, values, is_decimal))
+            first = numbers[0]
+            columns.append(_Column(place, first.kind, values, is_decimal, first.may_be_a_size))
     return columns
 
 
@@ -166,6 +179,14 @@ def _rise_together(steps: list[StepNumber], others: list[StepNumber]) -> bool:
     return in_order == sorted(in_order)
 
 
+def _keeps_pace(steps: list[StepNumber], counts: list[StepNumber]) -> bool:
+    """Whether one ratio fits all the pairs. Either count may be rounded, or start from 0 or 1."""
+    pairs = list(zip(steps, counts, strict=True))
+    least = max(((count - 1) / (step + 1) for step, count in pairs if step >= 0), default=0)
+    most = min(((count + 1) / (step - 1) for step, count in pairs if step > 1), default=math.inf)
+    return least <= most
+
+
 def _numbers(name: str) -> list[_Number]:
     numbers: list[_Number] = []
     for match in _NUMBER.finditer(name):
@@ -178,13 +199,16 @@ def _numbers(name: str) -> list[_Number]:
         exact = Decimal(match["digits"]) * _UNITS[match["unit"]]
         is_whole = exact == exact.to_integral() and exact < 1e18
         value = int(exact) if is_whole else float(exact)
-        kind = _kind_by_words(name[: match.start()].lower(), name[match.end() :].lower())
+        before = name[: match.start()].lower()
+        kind = _kind_by_words(before, name[match.end() :].lower())
         if kind in ("plain", "unknown") and re.fullmatch(r"1[5-9]\d{8}(\d{3})?", match[0]):
             kind = "progress"  # A Unix time.
-        is_rate = name[: match.start()].lower().rstrip("-_=").endswith("lr")
+        label = before.rstrip("-_=")
+        is_rate = label.endswith(conventions.RATE_WORD)
         if is_rate and not any(number.kind in ("step", "counter", "plain") for number in numbers):
             kind = "replica"  # A rate before the step names a run. One after it was logged.
-        numbers.append(_Number(value, kind, "." in match["digits"] and not match["unit"]))
+        is_decimal = "." in match["digits"] and not match["unit"]
+        numbers.append(_Number(value, kind, is_decimal, label.endswith(conventions.SIZE_WORD)))
     return numbers
 
 

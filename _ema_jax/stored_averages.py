@@ -9,7 +9,7 @@ from _ema_jax import conventions
 from _ema_jax.chains import ROUNDING, allowed_distance, fields, one_average, several, stale_warning
 from _ema_jax.checkpoints import Checkpoint, Model
 from _ema_jax.formats import ORBAX
-from _ema_jax.layout.branches import Branch, stand_ins
+from _ema_jax.layout.branches import Branch
 from _ema_jax.layout.choosing import with_statistics
 from _ema_jax.layout.labels import NEAR, Copy
 from _ema_jax.mix.leaves import relative_distance
@@ -45,10 +45,7 @@ def averages_of(model: Model) -> list[Copy]:
 def counterparts_of(model: Model) -> list[Copy]:
     """Every branch with the shape of a model, for a user who knows that one is its average."""
     layout = model.checkpoint.layout
-    return [
-        Copy(copy, weights, stand_ins(copy, weights), copy.arrays)
-        for copy, weights in layout.mirrors.counterparts(model.branches[0])
-    ]
+    return [Copy.of(*pair) for pair in layout.mirrors.counterparts(model.branches[0])]
 
 
 def raw_model(checkpoint: Checkpoint) -> Model | None:
@@ -57,10 +54,17 @@ def raw_model(checkpoint: Checkpoint) -> Model | None:
     choice = layout.raw_model
     if choice and layout.root.is_one_model and not layout.hidden:
         weights = layout.root.subtrees(conventions.WEIGHTS)
-        is_training = layout.root.has("step") or any(x.role == "optimizer" for x in layout.groups)
-        if len(weights) == 1 and is_training:
+        if len(weights) == 1 and (layout.root.has(conventions.TRAIN_STEP) or layout.has_optimizer):
             choice = with_statistics(weights[0])
     return checkpoint.chosen(choice) if choice else None
+
+
+def raw_weights_apart(model: Model) -> list[Branch]:
+    """The trained weights of a model that its trainer saved apart for serving, as openpi does."""
+    layout = model.checkpoint.layout
+    if not layout.raw_model or layout.raw_model == layout.model:
+        return []
+    return [x.branch for x in counterparts_of(model) if x.branch in layout.raw_model.values()]
 
 
 def all_averages(checkpoint: Checkpoint) -> list[Averaged]:
@@ -111,7 +115,7 @@ def the_average(checkpoint: Checkpoint, item: str | None) -> Averaged:
 def _is_an_average_itself(checkpoint: Checkpoint) -> bool:
     """As `model.ema.safetensors` is. A train state holds raw weights, whatever it is called."""
     layout = checkpoint.layout
-    is_training = layout.root.has_step or any(x.role == "optimizer" for x in layout.groups)
+    is_training = layout.root.has_step or layout.has_optimizer
     return conventions.names_an_average(checkpoint.path.name) and not is_training
 
 
@@ -158,6 +162,11 @@ def _no_average(checkpoint: Checkpoint, item: str | None) -> ValueError:
         )
     branches = checkpoint.layout.root.descendants()
     named = next((x for x in branches if conventions.names_an_average(x.key)), None)
+    if item is None and named is not None and named.leaf is not None and "." in named.key:
+        return ValueError(
+            f"{problem} that can be taken alone: a dot in a key, as in {named.name!r}, makes no "
+            "branch. Drop --ema, or use checkpoint.load, to take all of its keys."
+        )
     if item is None and named is not None:
         return ValueError(
             f"{problem}: {named.name!r} is named as one, but is one layer, has other leaves than "

@@ -1,11 +1,9 @@
 """Carrying out a recipe that has an output, alone or with the work shared among processes."""
 
 import contextlib
-import hashlib
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
-
-import numpy as np
 
 from _ema_jax.checks.output import is_our_folder
 from _ema_jax.formats import SAFETENSORS
@@ -71,7 +69,7 @@ def write_models(files: Mapping[PathLike, Mix], metadata: Mapping[str, str]) -> 
     with drafting(*files) as drafts:
         for draft, mix in zip(drafts, files.values(), strict=True):
             result = Result(mix, {path: path for path in mix.types}, metadata=metadata)
-            mix.progress.total = sum(each.nbytes for each in mix.types.values())
+            mix.progress.total = result.nbytes
             with mix.progress.shown("Writing"):
                 SAFETENSORS.write(draft, result, None)
             mix.check_unchanged()
@@ -90,7 +88,7 @@ def _progress_of(
     if recipe is None:
         return contextlib.nullcontext()
     progress = recipe.final_mix.progress
-    progress.total = sum(each.nbytes for each in recipe.result.types.values())
+    progress.total = recipe.result.nbytes
     if recipe.template is not None and recipe.writes_a_folder:
         progress.total += sum(span.size for span in recipe.template.all_side_files().values())
         progress.total //= processes.count
@@ -98,6 +96,7 @@ def _progress_of(
 
 
 def _write_to(draft: Draft, recipe: Recipe) -> None:
+    draft = dataclasses.replace(draft, progress=recipe.final_mix.progress)
     recipe.format.write(draft, recipe.result, recipe.template)
     recipe.final_mix.check_unchanged()
     for checkpoint in recipe.inputs[-1:]:  # It gives the other files, even if it gives no weights.
@@ -120,7 +119,7 @@ def _write_folder(recipe: Recipe | None, processes: Processes) -> None:
             assert recipe is not None and recipe.output is not None
             is_ours = is_our_folder if recipe.request.force else None
             path = until_committed.enter_context(
-                filling(recipe.output.path, _identity(recipe), is_ours)
+                filling(recipe.output.path, recipe.identity(), is_ours)
             )
             return path and str(path)
 
@@ -143,17 +142,8 @@ def _share(recipe: Recipe | None, lock: Location, processes: Processes) -> Share
     if processes.count == 1:
         return None
     views = processes.gather(
-        processes.in_each(lambda: recipe and exists(lock) and _identity(recipe))
+        processes.in_each(lambda: recipe and exists(lock) and recipe.identity())
     )
     if views.count(views[0]) < len(views):
         return None
     return Share(processes.index, processes.count)
-
-
-def _identity(recipe: Recipe) -> str:
-    """Equal for two recipes only if they would write the same."""
-    versions = [checkpoint.stored.version() for checkpoint in recipe.inputs]
-    rows = np.asarray(recipe.mix.rows).round(12).tolist()
-    sources = [source.path.name for source in recipe.mix.sources]
-    facts = [versions, sources, rows, recipe.record()["options"], recipe.result.types]
-    return hashlib.sha256(repr([facts, recipe.output and recipe.output.holds]).encode()).hexdigest()

@@ -6,6 +6,7 @@ import pathlib
 import random
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -167,6 +168,18 @@ def test_it_waits_for_a_run_and_for_a_step_that_is_half_written(doubts):
     assert once() == 0 and kept() == ("checkpoint-3", 2)
 
 
+def test_a_step_from_before_a_restart_is_refused_until_it_is_moved_out(capsys):
+    for step, loss in [(1, 0.5), (2, 0.5), (4, 0.7)]:
+        save(step, step)
+        state = {"global_step": step, "log_history": [{"step": 1, "loss": loss}]}
+        pathlib.Path(f"run/checkpoint-{step}/trainer_state.json").write_text(json.dumps(state))
+    assert once() == 1
+    assert re.search("checkpoint-4 records another loss.*move it out", capsys.readouterr().err)
+    os.rename("run/checkpoint-4", "old")
+    save(3, 6)
+    assert once() == 0 and kept() == ("checkpoint-3", 3)
+
+
 @pytest.mark.parametrize(
     ("change", "flags", "message"),
     [
@@ -279,6 +292,22 @@ def test_beside_a_trainer_with_kills_of_both():
     true = np.float64([weights(step) for step in range(1, STEPS + 1)]).mean(0)
     assert name == f"checkpoint-{STEPS}"
     np.testing.assert_allclose(found, true, rtol=0, atol=3e-6)
+
+
+@pytest.mark.slow
+def test_a_second_ctrl_c_while_it_exits_prints_no_traceback():
+    program = (
+        "import atexit, signal, sys, time, _ema_jax.cli\n"
+        "interrupt = lambda *_: signal.raise_signal(signal.SIGINT)\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "atexit.register(interrupt)\n"
+        "time.sleep = interrupt\n"
+        "sys.exit(_ema_jax.cli.main())"
+    )
+    save(1)
+    command = [sys.executable, "-c", program, "follow", "run", "-o", "kept"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (-signal.SIGINT, "")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from safetensors.numpy import save_file
 
 from _ema_jax.checkpoints import open_checkpoint
 from _ema_jax.checks import check
-from _ema_jax.io import bucket, threads
+from _ema_jax.io import bucket
 from _ema_jax.planning import plan
 from _ema_jax.recipe import Request
 from _ema_jax.write import write
@@ -68,7 +68,7 @@ class Bucket:
         bucket._request = lambda *x: threading.current_thread().wait_for_turn() or request(*x)
         # So that each writer makes all its requests in its own thread.
         serial = types.SimpleNamespace(map=map)
-        threads.ThreadPoolExecutor = lambda _: contextlib.nullcontext(serial)
+        bucket.ThreadPoolExecutor = lambda _: contextlib.nullcontext(serial)
 
     def reset(self, files):
         for name in self.files():

@@ -8,8 +8,8 @@ import numpy as np
 
 from _ema_jax.chains import check_places
 from _ema_jax.checkpoints import Model, unreadable_parts
+from _ema_jax.io.bucket import each_of
 from _ema_jax.io.locations import is_remote
-from _ema_jax.io.threads import each_of
 from _ema_jax.layout.branches import Branch
 from _ema_jax.layout.files import label_files
 from _ema_jax.metrics import history_doubt
@@ -17,7 +17,7 @@ from _ema_jax.mix.leaves import Leaf, Missing, are_equal
 from _ema_jax.paths import Path, name_of, some_names
 from _ema_jax.recipe import Recipe
 from _ema_jax.runs import steps_in_names
-from _ema_jax.stored_averages import doubts_of
+from _ema_jax.stored_averages import doubts_of, raw_weights_apart
 from _ema_jax.text import some_of
 
 _MOST_LISTED = 12
@@ -107,11 +107,16 @@ def doubts_about(recipe: Recipe) -> Iterator[str]:
     narrowed = recipe.wider_than_their_model - set(recipe.excluded)
     dtype = recipe.request.dtype
     if dtype and (paths := [x for x in narrowed if last.leaves[x].dtype.itemsize > dtype.itemsize]):
+        spare = "" if recipe.request.replaced else ", or keep it as it is with --exclude"
         yield (
             f"{some_names(paths)} is kept wider than the rest of its model, but is cast to {dtype} "
-            "too. Drop --dtype, or keep it as it is in the last input with --exclude."
+            f"too. Drop --dtype{spare}."
         )
-    if (np.asarray(recipe.mix.rows) < 0).any() and last.home and not last.home.stored.has_names:
+    if (
+        (np.asarray(recipe.mix.rows) < 0).any()
+        and last.home
+        and not last.home.stored.format.has_names
+    ):
         yield (
             f"{last.path} does not name its arrays, so all of them are averaged. If it holds "
             "Adam's moments or variances, the negative weights may push those below zero."
@@ -129,7 +134,7 @@ def _guesses(recipe: Recipe) -> Iterator[str]:
     item = last.checkpoint.model(recipe.request.item).branches[0] if recipe.request.item else None
 
     for group in groups:
-        floats = {x.stored_path for x in group.arrays if x.leaf.dtype.is_floating}
+        floats = {array.stored_path for array in group.floats}
         if item is not None and (item.lies_in(group.branch) or not group.branch.lies_in(item)):
             continue
         if recipe.places is None:
@@ -170,12 +175,14 @@ def _left_out(recipe: Recipe) -> Iterator[str]:
 
     used = {*(recipe.places or last.paths), *last.stand_ins.values()}
     used.update(path for each in recipe.averages for path in each.stand_ins.values())
+    raw_weights = raw_weights_apart(last)
     others = [
         group
         for group in last.checkpoint.layout.groups
         if group.averaged
         and (group.role == "weights" or any(x.leaf.size > 1 for x in group.averaged))
         and not (group.role == "weights" and group.of)  # A master copy is the same model.
+        and group.branch not in raw_weights
         and used.isdisjoint(array.stored_path for array in group.arrays)
     ]
     if recipe.output is None:  # The caller sees what it got, so only the nearest are named.

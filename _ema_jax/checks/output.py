@@ -2,11 +2,10 @@
 
 import contextlib
 import os
-import warnings
 from collections.abc import Sequence
 
 from _ema_jax import conventions
-from _ema_jax.formats import SAFETENSORS, format_of
+from _ema_jax.formats import SAFETENSORS, output_of_ours
 from _ema_jax.formats.base import Stored
 from _ema_jax.formats.folder import OpenedFolder, is_step_name, main_model_names
 from _ema_jax.io import bucket
@@ -41,20 +40,14 @@ def check_output(recipe: Recipe, output: Output) -> None:
 
 def is_our_folder(folder: Folder) -> bool:
     """Whether this is an earlier output of ours, to which nothing has been added."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            format = format_of(folder)
-            stored = format.open(folder) if format else None
-        record = stored and stored.record()
-    except (ValueError, OSError, ImportError):
-        return False
+    stored = output_of_ours(folder)
+    record = stored and stored.record()
     if not stored or not record or "entries" not in record:  # A file of ours may lie in any folder.
         return False
-    own = {*record["entries"], conventions.ORBAX_STEP_FILE}
     if isinstance(stored, OpenedFolder) and (stored.steps or stored.duplicates):
         return False
     hidden_folders = folder.entries.keys() - folder.visible.keys() - set(stored.side_files)
-    added = (entries_of_output(stored) | hidden_folders) - own
+    added = (entries_of_output(stored) | hidden_folders) - set(record["entries"])
     return all(name in conventions.CLUTTER for name in added)
 
 

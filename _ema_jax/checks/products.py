@@ -8,9 +8,10 @@ import numpy as np
 
 from _ema_jax import conventions
 from _ema_jax.dtypes import DType
+from _ema_jax.io.bucket import each_of
 from _ema_jax.io.locations import is_remote
-from _ema_jax.io.threads import each_of
-from _ema_jax.mix.leaves import Source, are_equal
+from _ema_jax.mix.leaves import are_equal
+from _ema_jax.mix.mix import Source
 from _ema_jax.paths import Path, name_of
 from _ema_jax.recipe import Recipe
 from _ema_jax.text import warn
@@ -24,8 +25,13 @@ def check_products(recipe: Recipe) -> None:
     _refuse_quantised(recipe.models, recipe.mix.copied)
     if recipe.request.dtype is not None:
         _refuse_recasting(recipe.models[-1], recipe.request.dtype)
-    if recipe.mix.sources is recipe.models and np.count_nonzero(recipe.shares) > 1:
-        _warn_of_adapters(recipe.models, np.array(recipe.shares), recipe.mix.copied)
+    # `rebuild` stands for an average kept in training, which is of an adapter's factors too.
+    is_rebuilt = recipe.request.replaced is not None
+    if is_rebuilt or np.count_nonzero(recipe.shares) > 1:
+        paths = {name_of(x): x for x in recipe.models[-1].leaves if x not in recipe.mix.copied}
+        _refuse_other_alphas(recipe.models, paths)
+        if not is_rebuilt:
+            _warn_of_adapters(recipe.models, np.array(recipe.shares), paths)
 
 
 def _refuse_quantised(sources: Sequence[Source], copied: Collection[Path]) -> None:
@@ -99,11 +105,9 @@ def _layer_of(name: str) -> str:
 
 
 def _warn_of_adapters(
-    sources: Sequence[Source], shares: np.ndarray, copied: Collection[Path]
+    sources: Sequence[Source], shares: np.ndarray, paths: dict[str, Path]
 ) -> None:
     """Warns if the product of the mean factors is far from the mean of the products."""
-    paths = {name_of(path): path for path in sources[-1].leaves if path not in copied}
-    _refuse_other_alphas(sources, paths)
     adapters = [*_lora_pairs(paths), *_lycoris_groups(paths)]
 
     @np.errstate(all="ignore")  # A NaN is the mix's to report.

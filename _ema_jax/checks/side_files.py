@@ -4,16 +4,17 @@ import json
 import math
 import pathlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from _ema_jax import conventions
 from _ema_jax.checkpoints import Model, unreadable_parts
 from _ema_jax.formats.base import Stored
+from _ema_jax.io.bucket import each_of
 from _ema_jax.io.files import File, Span
 from _ema_jax.io.listing import Folder
-from _ema_jax.io.locations import is_remote
-from _ema_jax.io.threads import each_of
+from _ema_jax.io.locations import Location, is_remote
+from _ema_jax.layout.files import label_by_name
 from _ema_jax.recipe import Recipe
 from _ema_jax.text import some_of, warn
 
@@ -59,24 +60,14 @@ def _side_files(model: Model, is_item: bool) -> dict[str, Span]:
     stored = model.checkpoint.stored
     home = model.home
     found = stored.all_side_files()
-    if not stored.is_folder and conventions.has_main_stem(stored.path.name):
+    if not stored.format.is_folder and conventions.has_main_stem(stored.path.name):
         beside = Folder(stored.path.parent).visible.items()
         found = {name: entry.whole for name, entry in beside if isinstance(entry, File)}
     if is_item and home is not None and stored.parts:
         folder = pathlib.PurePosixPath(home.name).parent
         found = {x: span for x, span in found.items() if pathlib.PurePosixPath(x).parent == folder}
-    return {name: span for name, span in found.items() if _matters(name) and span.size < _LARGEST}
-
-
-def _matters(name: str) -> bool:
-    base = name.rpartition("/")[2]
-    return (
-        _is_config(name) or base in conventions.VOCABULARIES or base in conventions.TOKENIZER_MODELS
-    )
-
-
-def _is_config(name: str) -> bool:
-    return name in conventions.CONFIGS or name.rpartition("/")[2] in conventions.CONFIGS
+    names = [name for name in found if label_by_name(name)[0] in ("config", "tokenizer")]
+    return {name: found[name] for name in names if found[name].size < _LARGEST}
 
 
 def _compare(name: str, other: Span, last: Span) -> str:
@@ -88,35 +79,33 @@ def _compare(name: str, other: Span, last: Span) -> str:
             "may too. If the ids are the same, copy one of the files over the other."
         )
     contents = [_content(base, span) for span in (other, last)]
-
-    def refuse_if_unlike(what: str, extract: Callable[[Any], dict[Any, Any]], fix: str) -> None:
-        first, second = map(extract, contents)
-        for key in sorted(first.keys() | second.keys()):
-            if first.get(key) != second.get(key):
-                raise ValueError(
-                    f"The {what} {key!r} is {_shown(first, key)} in {other.file.path} but "
-                    f"{_shown(second, key)} in {last.file.path}. {fix}"
-                )
-
+    paths = other.file.path, last.file.path
     if base in conventions.VOCABULARIES:
         fix = "Their embeddings' rows mean different tokens. Give both one tokenizer first."
-        refuse_if_unlike("id of the token", lambda content: _token_ids(base, content), fix)
-    if not _is_config(name):
-        return ""
+        _refuse_unlike("id of the token", paths, (_token_ids(base, x) for x in contents), fix)
+        if base not in conventions.CONFIGS:  # tokenizer_config.json is both.
+            return ""
     if base == "adapter_config.json":
-        for content, span in zip(contents, (other, last), strict=True):
-            _check_scale_is_numeric(content, span)
-        refuse_if_unlike("adapter's", _adapter_scale, _MERGE)
+        _refuse_unlike("adapter's", paths, map(_adapter_scale, contents, paths), _MERGE)
     labels = [_label_ids(content) for content in contents]
     shared = labels[0].keys() & labels[1].keys()
     fix = "Their heads' rows mean different classes. Put the labels in one order first."
-    refuse_if_unlike("id of the label", lambda x: {k: _label_ids(x)[k] for k in shared}, fix)
+    _refuse_unlike("id of the label", paths, ({x: ids[x] for x in shared} for ids in labels), fix)
     keys = _differing_keys(contents[0], contents[1])
     return some_of(map(repr, keys), 6)
 
 
-def _shown(entries: dict[Any, Any], key: Any) -> str:
-    return repr(entries[key]) if key in entries else "absent"
+def _refuse_unlike(
+    what: str, paths: Sequence[Location], entries: Iterable[dict[Any, Any]], fix: str
+) -> None:
+    """Refuses two files whose entries differ."""
+    first, second = entries
+    for key in sorted(first.keys() | second.keys()):
+        if first.get(key) != second.get(key):
+            one, two = (repr(each[key]) if key in each else "absent" for each in (first, second))
+            raise ValueError(
+                f"The {what} {key!r} is {one} in {paths[0]} but {two} in {paths[1]}. {fix}"
+            )
 
 
 def _content(name: str, span: Span) -> Any:
@@ -153,17 +142,11 @@ def _label_ids(config: Any) -> dict[str, Any]:
     return {str(label): index for index, label in (labels or {}).items()}
 
 
-def _check_scale_is_numeric(config: dict[str, Any], span: Span) -> None:
-    for key in ("r", "lora_alpha", "alpha"):
-        value = config.get(key)
-        if not isinstance(value, int | float | None):
-            raise ValueError(
-                f"The adapter's {key!r} is {value!r} in {span.file.path}. Write it as a number."
-            )
-
-
-def _adapter_scale(config: Any) -> dict[str, Any]:
+def _adapter_scale(config: Any, path: Location) -> dict[str, Any]:
     """What PEFT multiplies the product of an adapter's factors by, and where it adds rows."""
+    for key in ("r", "lora_alpha", "alpha"):
+        if not isinstance(value := config.get(key), int | float | None):
+            raise ValueError(f"The adapter's {key!r} is {value!r} in {path}. Write it as a number.")
     alpha_key = "lora_alpha" if "lora_alpha" in config else "alpha"
     rank = config.get("r") or 1
     divisor = math.sqrt(rank) if config.get("use_rslora") else rank
@@ -174,21 +157,16 @@ def _adapter_scale(config: Any) -> dict[str, Any]:
     return scales
 
 
-def _check_stored_scales(other: Model, last: Model) -> None:
+def _check_stored_scales(*pair: Model) -> None:
     """diffusers keeps each adapter's config in the safetensors file, as `<part>.<key>`."""
-    texts = [
-        model.checkpoint.stored.metadata.get("lora_adapter_metadata") for model in (other, last)
-    ]
-    if not texts[0] or not texts[1] or texts[0] == texts[1]:
-        return
-    first, second = (json.loads(str(text)) for text in texts)
-    for key in sorted(first.keys() | second.keys()):
-        is_scale = key.rpartition(".")[2] in ("lora_alpha", "use_rslora", "alpha_pattern")
-        if is_scale and (first.get(key) or None) != (second.get(key) or None):
-            raise ValueError(
-                f"The adapter's {key!r} is {_shown(first, key)} in {other.path} but "
-                f"{_shown(second, key)} in {last.path}. {_MERGE}"
-            )
+
+    def scales_in(text: str) -> dict[str, Any]:
+        names = "lora_alpha", "use_rslora", "alpha_pattern"
+        return {key: x for key, x in json.loads(text).items() if x and key.split(".")[-1] in names}
+
+    texts = [model.checkpoint.stored.metadata.get("lora_adapter_metadata", "") for model in pair]
+    if all(texts) and texts[0] != texts[1]:
+        _refuse_unlike("adapter's", [model.path for model in pair], map(scales_in, texts), _MERGE)
 
 
 def _differing_keys(first: Any, second: Any, prefix: str = "") -> list[str]:

@@ -3,13 +3,15 @@
 import importlib
 import logging
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
 
 from _ema_jax.cli.arguments import parse_arguments
-from _ema_jax.cli.report import CommandError, to_json
+from _ema_jax.cli.report import to_json
 from _ema_jax.mix.jobs import keep_freed_memory
+from _ema_jax.scoring import Failure
 from _ema_jax.text import printable
 
 # The commands that need JAX are imported only when they are run.
@@ -57,11 +59,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (OSError, ValueError, ImportError) as error:
         for doubt in doubts if lists_doubts else ():
             show_warning(doubt)
-        # Only a command's stderr has lines of its own, and those are printable already.
-        text = str(error) if isinstance(error, CommandError) else printable(error)
+        text = str(error) if isinstance(error, Failure) else printable(error)
         print(f"ema-jax: error: {text}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
+        if argv is None:  # A second Ctrl-C, while Python exits, would print a traceback.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
         return 130
     return 0
 

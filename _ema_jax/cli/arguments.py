@@ -5,14 +5,14 @@ import contextlib
 import importlib
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from _ema_jax import __version__
 from _ema_jax.dtypes import dtype_named
 from _ema_jax.outputs import FORMAT_NAMES
-from _ema_jax.recipe import Request
-from _ema_jax.write import ALONE, Processes
+from _ema_jax.recipe import Recipe, Request
+from _ema_jax.write import ALONE, write
 
 # An abbreviation that release 0.3 accepted, such as `--for`, keeps its meaning beside these.
 _NEWER_FLAGS = {"--force", "--from", "--include", "--json", "--leaves", "--match"}
@@ -219,9 +219,8 @@ def request_from(arguments: argparse.Namespace) -> Request:
     )
 
 
-@contextlib.contextmanager
-def processes_from(arguments: argparse.Namespace) -> Iterator[Processes]:
-    """Joins the job that the flags describe, if they describe one."""
+def carry_out(prepare: Callable[[], Recipe], arguments: argparse.Namespace) -> Recipe | None:
+    """Writes, unless it is a dry run. Of a job's processes, the first gets the recipe to report."""
     job = arguments.coordinator, arguments.processes, arguments.process_id
     given = [value is not None for value in job]
     if any(given) and not (all(given) and arguments.distributed):
@@ -231,8 +230,8 @@ def processes_from(arguments: argparse.Namespace) -> Iterator[Processes]:
         )
     if all(given) and not 0 <= arguments.process_id < arguments.processes:
         raise ValueError(f"--process-id must be from 0 to {arguments.processes - 1}.")
-    if not arguments.distributed:
-        yield ALONE
-        return
-    with importlib.import_module("ema_jax.checkpoint").joined_job(*job) as processes:
-        yield processes
+    joined = contextlib.nullcontext(ALONE)
+    if arguments.distributed:
+        joined = importlib.import_module("ema_jax.checkpoint").joined_job(*job)
+    with joined as processes:
+        return prepare() if arguments.dry_run else write(prepare, processes)

@@ -1,42 +1,39 @@
 """`ema-jax average`."""
 
 import argparse
-import dataclasses
 from typing import Any
 
 from _ema_jax.checkpoints import open_checkpoints
 from _ema_jax.checks import check
-from _ema_jax.cli.arguments import processes_from, request_from
+from _ema_jax.cli.arguments import carry_out, request_from
 from _ema_jax.cli.report import Report, recipe_report
 from _ema_jax.io.files import File
 from _ema_jax.io.listing import Folder, entry_at
-from _ema_jax.io.locations import Location, PathLike, location
+from _ema_jax.io.locations import Location, location
 from _ema_jax.planning import plan
 from _ema_jax.recipe import Recipe
+from _ema_jax.runs import is_run
 from _ema_jax.selection import Selection, choose_steps
 from _ema_jax.step_names import StepNumber
 from _ema_jax.text import some_of, warn
-from _ema_jax.write import write
 
 
 def run(arguments: argparse.Namespace) -> Report | None:
     request = request_from(arguments)
     if arguments.best is None and (arguments.metric or arguments.mode):
         raise ValueError("--metric and --mode go together with --best. Add --best, or drop them.")
-    files: list[PathLike] = []
 
     def prepare() -> Recipe:
         ranking = {name: getattr(arguments, name) for name in ("best", "metric", "mode")}
         steps = chosen_steps(arguments, **ranking)
-        files.extend(arguments.files if steps is None else steps.values())
-        recipe = plan(open_checkpoints(files), arguments.weights, request)
-        return check(dataclasses.replace(recipe, known_steps=steps and list(steps)))
+        inputs = open_checkpoints(arguments.files if steps is None else steps.values())
+        return check(plan(inputs, arguments.weights, request, steps))
 
-    with processes_from(arguments) as processes:
-        recipe = prepare() if arguments.dry_run else write(prepare, processes)
-    if recipe is None:  # The first process reports.
+    recipe = carry_out(prepare, arguments)
+    if recipe is None:
         return None
-    names = some_of(map(str, files)) if arguments.dry_run else ", ".join(map(str, files))
+    paths = [str(checkpoint.path) for checkpoint in recipe.inputs]
+    names = some_of(paths) if arguments.dry_run else ", ".join(paths)
     return recipe_report(recipe, arguments, f", the average of {names}")
 
 
@@ -50,7 +47,9 @@ def chosen_steps(
         raise ValueError("--all takes every checkpoint. Drop it, or drop --last and --best.")
     first, *others = arguments.files
     if not arguments.all and selection == Selection():
-        if not others and any(x.startswith("checkpoint-") for x in Folder(location(first)).visible):
+        folder = Folder(location(first))
+        has_steps = not others and any(name.startswith("checkpoint-") for name in folder.visible)
+        if has_steps and not is_run(folder):  # It has a final model, which is what is taken.
             warn(f"To average the checkpoints in {first}, choose some with --last or --all.")
         return None
     if others or isinstance(entry_at(location(first)), File):

@@ -3,15 +3,14 @@
 import argparse
 import contextlib
 import json
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from _ema_jax.checkpoints import Checkpoint
 from _ema_jax.checks.models import describe
 from _ema_jax.formats.base import Stored
+from _ema_jax.io.bucket import each_of
 from _ema_jax.io.locations import Location, is_remote, location
-from _ema_jax.io.threads import each_of
 from _ema_jax.layout.branches import Branch
 from _ema_jax.layout.files import label_files
 from _ema_jax.layout.labels import Group, Reason
@@ -20,7 +19,7 @@ from _ema_jax.mix.leaves import ArrayType
 from _ema_jax.outputs import is_model_folder
 from _ema_jax.paths import Path, common_prefix, name_of
 from _ema_jax.recipe import Recipe
-from _ema_jax.stored_averages import averages_of
+from _ema_jax.stored_averages import averages_of, raw_weights_apart
 from _ema_jax.text import printable, some_of, table
 
 Row: TypeAlias = dict[str, Any]
@@ -33,10 +32,6 @@ class Report(NamedTuple):
 
     fields: Row
     lines: list[str]
-
-
-class CommandError(ValueError):
-    """An error of several lines, which are printable already."""
 
 
 def to_json(fields: Row) -> str:
@@ -75,7 +70,7 @@ def recipe_rows(recipe: Recipe) -> list[Row]:
     flags |= {last.origin(path): "--include" for path in recipe.included if path in last.leaves}
     rows = []
     for group in last.checkpoint.layout.groups:
-        floats = [array for array in group.arrays if array.leaf.dtype.is_floating]
+        floats = group.floats
         parts: dict[tuple[str, str | None], list[Branch]] = {}
         for array in floats or group.arrays:
             key = actions[array.stored_path], flags.get(array.stored_path)
@@ -99,20 +94,20 @@ def _group_row(group: Group, arrays: list[Branch], action: str, why: Reason) -> 
         "action": action,
         "of": group.of and group.of.name,
         "arrays": len(arrays),
-        "bytes": sum(array.leaf.size * array.leaf.dtype.itemsize for array in arrays),
+        "bytes": sum(array.leaf.nbytes for array in arrays),
         "why": why.rule,
         "basis": why.basis,
     }
 
 
-def leaf_rows(leaves: Mapping[Path, Any], actions: Mapping[Path, str]) -> list[Row]:
+def leaf_rows(leaves: Mapping[Path, ArrayType], actions: Mapping[Path, str]) -> list[Row]:
     return [
         {
             "path": name_of(path),
             "action": actions[path],
             "shape": leaf.shape,
             "dtype": str(leaf.dtype),
-            "bytes": math.prod(leaf.shape) * leaf.dtype.itemsize,
+            "bytes": leaf.nbytes,
         }
         for path, leaf in leaves.items()
     ]
@@ -218,7 +213,7 @@ def recipe_report(recipe: Recipe, arguments: argparse.Namespace, what: str) -> R
         ]
         lines.append(f"The output holds {_HOLDS[recipe.output.holds]}. Format: {fields['format']}")
     verb = "Would write" if is_dry else "Wrote"
-    lines.append(printable(f"{verb} {recipe.request.output}{what}"))
+    lines.append(printable(f"{verb} {arguments.output or 'an output'}{what}"))
     return Report(fields, lines)
 
 
@@ -228,17 +223,19 @@ def recipe_fields(recipe: Recipe, with_leaves: bool = False) -> Row:
         inputs = [{"path": str(folder / x["name"]), **x} for x in recipe.summary["inputs"]]
         return {"inputs": inputs, **snapshot_fields(recipe.final_mix.types, with_leaves)}
     stored = recipe.inputs[-1].stored
-    inputs = zip(recipe.models, recipe.steps, recipe.shares, strict=True)
     fields = {
-        "inputs": [
-            {"path": str(x.path), "step": step, "weight": share} for x, step, share in inputs
-        ],
+        "inputs": input_rows(recipe),
         "groups": recipe_rows(recipe),
         "files": file_rows(stored, recipe),
     }
     if with_leaves:
         fields["leaves"] = leaf_rows(stored.leaves, leaf_actions(recipe))
     return fields
+
+
+def input_rows(recipe: Recipe) -> list[Row]:
+    inputs = zip(recipe.models, recipe.steps, recipe.shares, strict=True)
+    return [{"path": str(x.path), "step": step, "weight": share} for x, step, share in inputs]
 
 
 def snapshot_fields(types: Mapping[Path, ArrayType], with_leaves: bool) -> Row:
@@ -286,3 +283,5 @@ def _notes(recipe: Recipe) -> Iterator[str]:
         ]
         if unused:
             yield f"Took the raw weights. With --ema, {unused[0].name!r} is taken instead."
+        for raw in raw_weights_apart(last):
+            yield f"Took {describe(last.branches[0])}. For the raw weights, use --item {raw.name}."

@@ -12,18 +12,15 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import Any
-
-import numpy as np
 
 from _ema_jax.checkpoints import open_checkpoints
 from _ema_jax.checks import check
 from _ema_jax.checks.output import check_spares_inputs
 from _ema_jax.cli.arguments import request_from
 from _ema_jax.cli.average import chosen_steps
-from _ema_jax.cli.report import CommandError, Report, Row, recipe_report, rows_table
-from _ema_jax.formats.base import Stored
-from _ema_jax.io.commits import remove, replacing, scratch_beside
+from _ema_jax.cli.plots import Plot
+from _ema_jax.cli.report import Report, Row, input_rows, recipe_report, rows_table
+from _ema_jax.io.commits import remove, scratch_beside
 from _ema_jax.io.files import Changed
 from _ema_jax.io.listing import is_folder
 from _ema_jax.io.locations import Location, PathLike, absolute, location, names_a_folder
@@ -32,7 +29,7 @@ from _ema_jax.planning import plan
 from _ema_jax.recipe import Recipe
 from _ema_jax.scoring import Failure, ScoreLog, Scorer
 from _ema_jax.search import BASELINE, STORED_AVERAGE, Candidate, explore
-from _ema_jax.text import printable, require, warn
+from _ema_jax.text import printable, warn
 from _ema_jax.write import write
 
 
@@ -47,10 +44,9 @@ def run(arguments: argparse.Namespace) -> Report:
         with scratch_beside(search.output) as folder:
             search.explore(folder / search.output.name)
         best = search.best()
-        recipe = write(lambda: search.recipe(best, search.request.output))
-    assert recipe is not None
-    if arguments.plot:
-        _plot(search, best, location(arguments.plot))
+        write(lambda: check(search.recipe(best, search.request.output)))
+    if search.plot:
+        _draw(search, best, search.plot)
 
     rows = {candidate: search.row(candidate) for candidate in search.scores}
     fields = {"candidates": list(rows.values()), "best": rows[best], "output": arguments.output}
@@ -90,13 +86,13 @@ class _Search:
                 f"There is only one checkpoint, {self.inputs[0].path}, and so nothing to search. "
                 "Save more of them, or keep an average beside the run with `ema-jax follow`."
             )
-        recipe = plan(self.inputs, None, self.request)
-        self.everything = check(dataclasses.replace(recipe, known_steps=chosen and list(chosen)))
+        self.everything = check(plan(self.inputs, None, self.request, chosen))
         known = [step for step in self.everything.steps if step is not None]
         rises = len(known) == len(self.inputs) and known == sorted(set(known))
         self.steps = known if rises else list(range(1, len(self.inputs) + 1))
 
         self._check_side_outputs()
+        self.plot = Plot(arguments.plot) if arguments.plot else None
         self._log = ScoreLog(arguments.log and location(arguments.log))
         self.scores: dict[Candidate, float] = {}
 
@@ -111,18 +107,13 @@ class _Search:
                     f"{path} is a folder, or is or lies in another output of this command. Give "
                     "--log and --plot files of their own, beside the output."
                 )
-        if self._arguments.plot:
-            canvas = require("matplotlib.backend_bases", "plot").FigureCanvasBase
-            kind = location(self._arguments.plot).suffix[1:].lower() or "png"
-            if kind not in canvas.get_supported_filetypes():
-                raise ValueError(f"--plot cannot draw a .{kind} file. Use .png, .svg or .pdf.")
 
     def recipe(self, candidate: Candidate, output: PathLike | None) -> Recipe:
+        """Not checked, since all the inputs were checked together."""
         ema = self.request.ema or candidate is STORED_AVERAGE
         request = dataclasses.replace(self.request, ema=ema, output=output)
-        recipe = plan(self.inputs[-candidate.length :], candidate.weights, request)
-        steps = self.everything.steps[-candidate.length :]
-        return check(dataclasses.replace(recipe, known_steps=steps))
+        last = slice(-candidate.length, None)
+        return plan(self.inputs[last], candidate.weights, request, self.everything.steps[last])
 
     def explore(self, path: Location) -> None:
         def loss_of(candidate: Candidate) -> float:
@@ -135,7 +126,7 @@ class _Search:
         if self.request.ema or not self.inputs[-1].layout.averages:
             return False
         try:
-            self.recipe(STORED_AVERAGE, self.request.output)
+            check(self.recipe(STORED_AVERAGE, self.request.output))
         except ValueError as error:
             if not all(average.is_snapshot for average in self.inputs[-1].layout.averages):
                 warn(f"The stored average is not tried. {error}")
@@ -144,11 +135,14 @@ class _Search:
 
     def _score(self, candidate: Candidate, path: Location) -> float:
         """NaN for a candidate that failed."""
-        key = self._key(candidate)
+        named = f"{path}/" if names_a_folder(self._arguments.output) else path
+        recipe = self.recipe(candidate, named)
+        facts = [self._arguments.eval, self._arguments.metric, recipe.identity()]
+        key = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
         score = self._log.scores.get(key)
         if score is None or (candidate is BASELINE and math.isnan(score)):
             try:
-                score = self._evaluate(candidate, path)
+                score = self._evaluate(recipe, path)
             except (Failure, NotFinite, Changed) as error:
                 self._fail(candidate, error)
                 return math.nan
@@ -164,39 +158,18 @@ class _Search:
         text = str(error) if isinstance(error, Failure) else printable(error)
         if candidate is BASELINE:
             path = printable(self.inputs[-1].path)
-            raise CommandError(f"--eval failed on the baseline, made from {path}: {text}")
+            raise Failure(f"--eval failed on the baseline, made from {path}: {text}")
         cause, *stderr = text.splitlines()
         warn(" ".join([f"The candidate {candidate.name!r} failed: {cause}", *stderr[-1:]]))
 
-    def _evaluate(self, candidate: Candidate, path: Location) -> float:
-        named = f"{path}/" if names_a_folder(self.request.output or "") else path
+    def _evaluate(self, recipe: Recipe, path: Location) -> float:
         try:
             # Its doubts were raised for all the inputs together.
             with warnings.catch_warnings(action="ignore"):
-                write(lambda: self.recipe(candidate, named))
+                write(lambda: recipe)
             return self._scorer.score(path)
         finally:
             remove(path)
-
-    def _key(self, candidate: Candidate) -> str:
-        """Differs if anything does that the candidate's score may depend on."""
-        arguments = self._arguments
-        inputs = [
-            (x.path.name, x.stored.version(), _side_versions(x.stored))
-            for x in self.inputs[-candidate.length :]
-        ]
-        assert self.everything.output is not None
-        form = self.everything.output.holds, self.everything.output.format.name
-        options = self.everything.record()["options"]
-        facts = [
-            arguments.eval,
-            arguments.metric,
-            options,
-            form,
-            candidate.family,
-            candidate.weights,
-        ]
-        return hashlib.sha256(json.dumps([facts, inputs]).encode()).hexdigest()
 
     def best(self) -> Candidate:
         """Among equals, the one that was tried first."""
@@ -204,28 +177,14 @@ class _Search:
         return min(scored, key=lambda each: self.sign * self.scores[each])
 
     def row(self, candidate: Candidate) -> Row:
-        weights = np.array(candidate.weights or [1.0] * candidate.length)
-        count = candidate.length
-        inputs = zip(
-            self.inputs[-count:],
-            self.everything.steps[-count:],
-            weights / weights.sum(),
-            strict=True,
-        )
         score = self.scores[candidate]
         has_failed = math.isnan(score)
         return {
             "name": candidate.name,
-            "inputs": [
-                {"path": str(x.path), "step": step, "weight": float(w)} for x, step, w in inputs
-            ],
+            "inputs": input_rows(self.recipe(candidate, self.request.output)),
             "score": None if has_failed else score,
             "gain": None if has_failed else self.sign * (self.scores[BASELINE] - score) + 0.0,
         }
-
-
-def _side_versions(stored: Stored) -> list[Any]:
-    return [(name, span.size, span.file.version) for name, span in stored.all_side_files().items()]
 
 
 @contextlib.contextmanager
@@ -268,9 +227,8 @@ def _average_command(arguments: argparse.Namespace, search: _Search, best: Candi
     return shlex.join([*words, "-o", arguments.output])
 
 
-def _plot(search: _Search, best: Candidate, path: Location) -> None:
-    figure = require("matplotlib.figure", "plot").Figure((7, 4), layout="constrained")
-    ax = figure.subplots()
+def _draw(search: _Search, best: Candidate, plot: Plot) -> None:
+    ax = plot.axes
     for family, label in (("window", "mean of the last K"), ("power", "power of the step")):
         tried = [each for each in search.scores if each.family == family]
         points = sorted((each.mean_lag(search.steps), search.scores[each]) for each in tried)
@@ -290,5 +248,4 @@ def _plot(search: _Search, best: Candidate, path: Location) -> None:
     )
     ax.set(xlabel="mean lag (steps)", ylabel="score")
     ax.legend()
-    with replacing(path) as (draft,):
-        figure.savefig(draft, dpi=120, format=path.suffix[1:].lower() or "png")
+    plot.save()

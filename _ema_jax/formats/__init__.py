@@ -1,6 +1,9 @@
 """The formats of checkpoints. To add one, write a `Format` in a file, and list it here."""
 
-from _ema_jax.formats.base import Format
+import contextlib
+import warnings
+
+from _ema_jax.formats.base import Format, Stored
 from _ema_jax.formats.folder import FolderOfFormats
 from _ema_jax.formats.keras import KerasModel, KerasWeights
 from _ema_jax.formats.msgpack import Msgpack
@@ -13,6 +16,18 @@ from _ema_jax.io.listing import Entry
 
 def format_of(entry: Entry) -> Format | None:
     return _own_format(entry) or (FOLDER if FOLDER.recognises(entry) else None)
+
+
+def output_of_ours(entry: Entry) -> Stored | None:
+    """Opens the entry if it has a record. It neither raises nor warns."""
+    with (
+        contextlib.suppress(ValueError, OSError, ImportError),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        format = format_of(entry)
+        if format is not None and (stored := format.open(entry)).record():
+            return stored
+    return None
 
 
 def _own_format(entry: Entry) -> Format | None:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from _ema_jax.dtypes import DType
-from _ema_jax.io.drafts import Draft, Share
+from _ema_jax.io.bucket import each_of
+from _ema_jax.io.drafts import Draft
 from _ema_jax.io.files import File, Span
 from _ema_jax.io.listing import Entry
 from _ema_jax.io.locations import Location
-from _ema_jax.io.threads import each_of
 from _ema_jax.mix.leaves import ArrayType, Leaf
 from _ema_jax.mix.mix import Mix
 from _ema_jax.mix.slices import Shape, Slice, index_of, whole
@@ -34,11 +34,17 @@ class Format(Protocol):
         name: What `format=` calls it.
         suffixes: An output whose name ends in one of these has this format.
         needs_template: Whether it can only be written in the image of an input of its own.
+        is_folder: Whether it is a folder, and not a file.
+        is_one_model: Whether it is meant for one model, and so is taken whole.
+        has_names: False if the leaves have only their order, and are numbered from 0.
     """
 
     name: str
     suffixes: tuple[str, ...] = ()
     needs_template: bool = False
+    is_folder: bool = False
+    is_one_model: bool = False
+    has_names: bool = True
 
     def recognises(self, entry: Entry) -> bool:
         """Whether the file or folder has this format, by its content. It may still be damaged."""
@@ -55,10 +61,6 @@ class Format(Protocol):
     def open(self, entry: Any) -> "Stored":
         """Lists all that the checkpoint holds, and reads no array."""
         ...
-
-    def record_of(self, stored: Any) -> Any:
-        """What `write` stored of `Result.record`, as JSON text or parsed. None if it has none."""
-        return None
 
     def check(self, result: "Result", template: Any) -> None:
         """Refuses, before any work, what `write` could not store."""
@@ -92,28 +94,25 @@ class Stored:
         format: What opened it.
         leaves: Every array, by its path.
         nesting: The leaves in dicts and lists, with the empty nodes, if the format records that.
-        is_one_model: Whether its format is meant for one model, so that it is taken whole.
-        has_names: False if the leaves have only their order, and are numbered from 0.
-        is_folder: Whether it is written as a folder.
         metadata: The text that safetensors keeps beside the arrays.
         files: The files that the leaves are read from.
         side_files: What it holds besides arrays, such as a config, by name.
         parts: The checkpoints that a folder holds.
+        read_record: Gives what was stored of `Result.record`, as JSON text or parsed, or None.
     """
 
     path: Location
     format: Format
     leaves: Mapping[Path, Leaf]
     nesting: PyTree = None
-    is_one_model: bool = False
-    has_names: bool = True
-    is_folder: bool = False
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
     files: Sequence[File] = ()
     side_files: Mapping[str, Span] = dataclasses.field(default_factory=dict)
     parts: Sequence[Part] = ()
+    read_record: Callable[[], Any] = dataclasses.field(default=lambda: None)
 
     def tree(self) -> PyTree:
+        """The leaves in dicts and lists. For a folder, ask each part."""
         return nested(self.leaves) if self.nesting is None else self.nesting
 
     def walk(self) -> Iterator[Part]:
@@ -134,7 +133,7 @@ class Stored:
     def record(self) -> dict[str, Any] | None:
         """What it was made from, if it is an output of ours."""
         for part in self.walk():
-            found = part.stored.format.record_of(part.stored)
+            found = part.stored.read_record()
             with contextlib.suppress(ValueError):
                 found = json.loads(found) if isinstance(found, str | bytes) else found
             if isinstance(found, dict) and "version" in found:
@@ -142,8 +141,9 @@ class Stored:
         return None
 
     def version(self) -> list[Any]:
-        """Equal on two hosts only if they opened the same files."""
-        own = [(file.size, file.version) for file in self.files]
+        """Equal on two hosts, or at two times, only if they opened the same files."""
+        files = *self.files, *(span.file for span in self.side_files.values())
+        own = [(file.size, file.version) for file in files]
         return own + [part.stored.version() for part in self.parts]
 
     def check_unchanged(self) -> None:
@@ -179,6 +179,10 @@ class Result:
         return {path: self.mix.types[inner] for path, inner in self.paths.items()}
 
     @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self.types.values())
+
+    @property
     def record_text(self) -> str:
         return json.dumps(self.record, separators=(",", ":")) if self.record else ""
 
@@ -187,27 +191,20 @@ class Result:
         inner = {path: self.paths[(*prefix, *path)] for path in paths}
         return dataclasses.replace(self, paths=inner, tree=None)
 
-    def stored_chunk(self, path: Path) -> Shape | None:
-        """The shape of the chunks that the last input has for this leaf."""
-        return self.mix.last.leaves[self.paths[path]].chunk
-
     def send(
         self,
         paths: Iterable[Path],
         sink: Callable[[Path, Slice, np.ndarray], None],
-        *,
         blocks: Mapping[Path, Shape] | None = None,
-        share: Share | None = None,
-        sink_is_remote: bool = False,
+        **options: Any,
     ) -> None:
-        """Sends these leaves to the sink in pieces. The options are those of `Mix.run`."""
+        """Sends these leaves to the sink in pieces. `blocks` and the options are `Mix.run`'s."""
         outer = {self.paths[path]: path for path in paths}
         self.mix.run(
             {inner: [whole(self.mix.types[inner].shape)] for inner in outer},
             lambda inner, part, rows: sink(outer[inner], part, rows[0]),
             blocks={self.paths[path]: block for path, block in (blocks or {}).items()},
-            share=share,
-            sink_is_remote=sink_is_remote,
+            **options,
         )
 
     def read(self, path: Path) -> np.ndarray:

@@ -16,13 +16,13 @@ from _ema_jax import conventions
 from _ema_jax.formats.base import Format, Part, Result, Stored
 from _ema_jax.formats.safetensors import Sharded
 from _ema_jax.formats.unread import unreadable_error
+from _ema_jax.io.bucket import each_of
 from _ema_jax.io.drafts import Draft
 from _ema_jax.io.files import File, Span
 from _ema_jax.io.listing import Entry, Folder
 from _ema_jax.io.locations import Location, absolute, is_remote
-from _ema_jax.io.threads import each_of
 from _ema_jax.mix.leaves import Leaf
-from _ema_jax.paths import Path, PyTree
+from _ema_jax.paths import Path
 from _ema_jax.text import warn
 
 _DEEPEST_MODEL = 3  # Folders below a step, where its weights are looked for.
@@ -39,23 +39,15 @@ class OpenedFolder(Stored):
         unreadable: Weights that could not be opened, and why. Their files are side files.
     """
 
-    is_folder: bool = True
     duplicates: Sequence[str] = ()
     steps: Sequence[str] = ()
     unreadable: Mapping[str, Exception] = dataclasses.field(default_factory=dict)
-
-    def tree(self) -> PyTree:
-        tree = {}
-        for part in self.parts:
-            if part.stored.leaves and part.prefix:
-                tree[part.prefix[0]] = part.stored.tree()
-        main = next((part.stored.tree() for part in self.parts if not part.prefix), {})
-        return {**tree, **main} if isinstance(main, Mapping) else main
 
 
 class FolderOfFormats(Format):
     name = "folder"
     needs_template = True
+    is_folder = True
     tolerates_damage = True  # Whether one part can be used although another is unreadable.
 
     def __init__(self, format_of: Callable[[Entry], Format | None]) -> None:
@@ -106,7 +98,7 @@ class FolderOfFormats(Format):
         return OpenedFolder(
             path=entry.path,
             format=self,
-            leaves=_leaves(parts),
+            leaves=leaves_of_parts(parts),
             metadata=contents.opened[main].metadata if main else {},
             side_files=_hidden_files(entry) | contents.side_files,
             parts=parts,
@@ -122,14 +114,20 @@ class FolderOfFormats(Format):
     def write(self, draft: Draft, result: Result, template: Any) -> None:
         if not is_remote(draft.path):  # An Orbax item may be an empty folder.
             pathlib.Path(draft.path).mkdir(parents=True, exist_ok=True)
-        side_files = dict(template.side_files)
-        branches = {x.prefix: result.branch(x.prefix, x.stored.leaves) for x in template.parts}
-        if "config.json" in side_files and () in branches and _was_cast(branches[()]):
-            config = _with_dtype(side_files.pop("config.json").json(), str(result.dtype))
-            (draft / "config.json").write(json.dumps(config, indent=2).encode() + b"\n")
-        draft.copy_in(side_files, result.mix.progress)
-        for part in template.parts:
-            part.stored.format.write(draft / part.name, branches[part.prefix], part.stored)
+        draft.write_files(self.side_files_for(result, template))
+        for name, prefix, stored in template.parts:
+            stored.format.write(draft / name, result.branch(prefix, stored.leaves), stored)
+
+    def side_files_for(self, result: Result, template: Stored) -> dict[str, Any]:
+        """The template's side files, with new bytes for those that would be wrong as copies."""
+        files: dict[str, Any] = dict(template.side_files)
+        if conventions.ORBAX_COMMIT_FILE in files:  # Orbax's own holds the path that it saved to.
+            files[conventions.ORBAX_COMMIT_FILE] = conventions.ORBAX_COMMIT_TEXT
+        main = next((part.stored.leaves for part in template.parts if not part.prefix), {})
+        if "config.json" in files and any(result.types[x].dtype == result.dtype for x in main):
+            config = _with_dtype(files["config.json"].json(), str(result.dtype))
+            files["config.json"] = json.dumps(config, indent=2).encode() + b"\n"
+        return files
 
     def _holds_weights(self, entry: Entry, depth: int) -> bool:
         if not isinstance(entry, Folder) or not depth:
@@ -195,18 +193,13 @@ def _parts(opened: Mapping[str, Stored], main: str | None) -> list[Part]:
     return parts
 
 
-def _leaves(parts: Iterable[Part]) -> Mapping[Path, Leaf]:
+def leaves_of_parts(parts: Iterable[Part]) -> Mapping[Path, Leaf]:
     holders = [part for part in parts if part.stored.leaves]
     if len(holders) == 1 and not holders[0].prefix:
         return holders[0].stored.leaves  # No copy, since it may be large.
     return {
         (*part.prefix, *path): leaf for part in holders for path, leaf in part.stored.leaves.items()
     }
-
-
-def _was_cast(result: Result) -> bool:
-    dtypes = (array_type.dtype for array_type in result.types.values())
-    return result.dtype is not None and result.dtype in dtypes
 
 
 def _with_dtype(config: Any, dtype: str) -> Any:
@@ -260,8 +253,12 @@ class _Contents:
             if self._main not in self.opened:
                 entry = self._entries[self._main]
                 raise self._errors.get(self._main) or unreadable_error(entry)
-        # One at a time, since each may make a later one a duplicate.
-        for name in sorted(filter(conventions.has_weights_suffix, self._entries), key=_preference):
+        # One at a time, since each may make a later one a duplicate. Among copies of one model,
+        # safetensors comes first, and then the plainest name.
+        weights = filter(conventions.has_weights_suffix, self._entries)
+        for name in sorted(
+            weights, key=lambda x: (not conventions.safetensors_name(x), not _is_plain(x), x)
+        ):
             if self._is_wanted(name):
                 self._open(name)
         others = [name for name in self._entries if not conventions.has_weights_suffix(name)]
@@ -311,11 +308,6 @@ class _Contents:
         may_hold_weights = name in self._errors or conventions.has_weights_suffix(name)
         if may_hold_weights and name not in conventions.RESUME_FILES:
             self.unreadable[name] = self._errors.get(name) or unreadable_error(entry)
-
-
-def _preference(name: str) -> tuple[bool, bool, str]:
-    """Among copies of one model, safetensors comes first, and then the plainest name."""
-    return conventions.safetensors_name(name) is None, not _is_plain(name), name
 
 
 def _is_plain(name: str) -> bool:

@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 import re
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from _ema_jax.dtypes import DType
+from _ema_jax.dtypes import BFLOAT16
 from _ema_jax.formats.base import RECORD_KEY, Format, Result, Stored
 from _ema_jax.formats.numpy_files import loaded_dtype, stored_dtype
 from _ema_jax.formats.packed import packed_leaf
@@ -24,7 +24,7 @@ from _ema_jax.io.archives import (
 from _ema_jax.io.drafts import Draft
 from _ema_jax.io.files import File, Span
 from _ema_jax.io.listing import Entry, exists
-from _ema_jax.mix.leaves import Leaf
+from _ema_jax.mix.leaves import Indexed, Leaf
 from _ema_jax.mix.slices import Slice, index_of
 from _ema_jax.paths import Path, name_of, path_of
 from _ema_jax.text import require
@@ -39,13 +39,13 @@ class OpenedKeras(Stored):
     hdf5: Span
     attributes: Mapping[str, Mapping[str, Any]]  # Of each group and dataset.
     members: Mapping[str, Member]
-    record_text: str | None
 
 
 class KerasWeights(Format):
     name = "h5"
     suffixes = (".weights.h5",)
     needs_template = True  # Keras finds a variable by the groups that it lies in.
+    is_one_model = True
 
     def recognises(self, entry: Entry) -> bool:
         return isinstance(entry, File) and entry.head.startswith(_HDF5_MAGIC)
@@ -62,9 +62,6 @@ class KerasWeights(Format):
             )
         return _open(self, entry, entry.whole, {})
 
-    def record_of(self, stored: OpenedKeras) -> Any:
-        return stored.record_text
-
     def write(self, draft: Draft, result: Result, template: Any) -> None:
         if draft.share.takes(template.hdf5.size):
             with draft.open() as output:
@@ -75,6 +72,7 @@ class KerasModel(Format):
     name = "keras"
     suffixes = (".keras",)
     needs_template = True
+    is_one_model = True
 
     def recognises(self, entry: Entry) -> bool:
         return isinstance(entry, File) and _WEIGHTS_MEMBER in member_names(entry)
@@ -83,37 +81,11 @@ class KerasModel(Format):
         found = members(entry)
         return _open(self, entry, found[_WEIGHTS_MEMBER].span, found)
 
-    def record_of(self, stored: OpenedKeras) -> Any:
-        return stored.record_text
-
     def write(self, draft: Draft, result: Result, template: Any) -> None:
         if not draft.share.takes(template.hdf5.size):
             return
         weights = Scratch(draft.path).add(lambda file: _write_hdf5(file, result, template))
-        contents = dict(template.members)
-        contents[_WEIGHTS_MEMBER] = contents[_WEIGHTS_MEMBER]._replace(span=weights)
-        with draft.open() as output:
-            write_archive(output, contents)
-
-
-class _Dataset(Leaf):
-    """An array that only h5py can read, such as a compressed one. Keras writes none."""
-
-    def __init__(self, dataset: Any, dtype: DType, file: File) -> None:
-        self.file = file
-        self.dataset = dataset
-        self.dtype = dtype
-        self.shape = dataset.shape
-        self.chunk = dataset.chunks
-
-    @classmethod
-    def read_many(cls, requests: Sequence[tuple[Any, Slice]]) -> list[np.ndarray]:
-        return [leaf.read_one(part) for leaf, part in requests]
-
-    def read_one(self, part: Slice) -> np.ndarray:
-        with _reading(self.file):
-            values = self.dataset[index_of(part)]
-        return values.astype(values.dtype.newbyteorder("=")).view(self.dtype.carrier)
+        write_archive(draft, template.members, {_WEIGHTS_MEMBER: weights})
 
 
 def _open(format: Format, file: File, hdf5: Span, found: Mapping[str, Member]) -> Stored:
@@ -125,14 +97,13 @@ def _open(format: Format, file: File, hdf5: Span, found: Mapping[str, Member]) -
         datasets = {name: node for name, node in nodes.items() if isinstance(node, h5py.Dataset)}
         check_unpacked_size(file, sum(dataset.nbytes for dataset in datasets.values()))
         found_leaves = {path_of(name): _leaf(name, x, hdf5) for name, x in datasets.items()}
-    record_text = attributes["/"].pop(RECORD_KEY, None)
+    record = attributes["/"].pop(RECORD_KEY, None)
     leaves = {path: leaf for path, leaf in found_leaves.items() if leaf is not None}
     return OpenedKeras(
         path=file.path,
         format=format,
         leaves=leaves,
-        is_one_model=True,
-        record_text=record_text,
+        read_record=lambda: record,
         files=[file],
         side_files={name: each.span for name, each in found.items() if name != _WEIGHTS_MEMBER},
         hdf5=hdf5,
@@ -146,8 +117,14 @@ def _leaf(name: str, dataset: Any, hdf5: Span) -> Leaf | None:
     if dataset.shape is None or dtype is None:
         return None
     offset = dataset.id.get_offset()
-    if offset is None:
-        return _Dataset(dataset, dtype, hdf5.file)
+    if offset is None:  # Only h5py can read it, as when it is compressed. Keras writes none such.
+
+        def read(part: Slice) -> np.ndarray:
+            with _reading(hdf5.file):
+                values = dataset[index_of(part)]
+            return values.astype(values.dtype.newbyteorder("="))
+
+        return Indexed(dataset.shape, dtype, read, dataset.chunks)
     values = Span(hdf5.file, hdf5.offset + offset, dataset.nbytes)
     return packed_leaf(values, dataset.shape, dtype, is_swapped=not dataset.dtype.isnative)
 
@@ -191,7 +168,13 @@ def _write_hdf5(output: BinaryIO, result: Result, template: OpenedKeras) -> None
             if isinstance(node, h5py.Group):
                 new.create_group(name).attrs.update(template.attributes[name])
             elif path_of(name) in result.types:
-                _create_dataset(new, path_of(name), result, template.attributes[name])
+                array_type = result.types[path_of(name)]
+                dtype = stored_dtype(array_type.dtype, path_of(name))
+                attributes = new.create_dataset(name, array_type.shape, dtype).attrs
+                attributes.update(template.attributes[name])
+                attributes.pop("dtype", None)
+                if array_type.dtype == BFLOAT16:  # Keras reads this to know what the two bytes are.
+                    attributes["dtype"] = BFLOAT16.name
             else:
                 old.copy(node, new, name)
 
@@ -200,11 +183,3 @@ def _write_hdf5(output: BinaryIO, result: Result, template: OpenedKeras) -> None
             new[name_of(path)][index_of(part)] = values.view(dtype)
 
         result.send(result.types, write)
-
-
-def _create_dataset(root: Any, path: Path, result: Result, attributes: Any) -> None:
-    shape, dtype = result.types[path]
-    dataset = root.create_dataset(name_of(path), shape, stored_dtype(dtype, path))
-    dataset.attrs.update({key: value for key, value in attributes.items() if key != "dtype"})
-    if dtype.name == "bfloat16":  # Keras reads this to know what the two bytes are.
-        dataset.attrs["dtype"] = dtype.name

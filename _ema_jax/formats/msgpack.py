@@ -26,11 +26,11 @@ from _ema_jax.formats.packed import (
 )
 from _ema_jax.formats.safetensors import has_header
 from _ema_jax.io.drafts import Draft
-from _ema_jax.io.files import File, Span
+from _ema_jax.io.files import File, Span, parsing
 from _ema_jax.io.listing import Entry
-from _ema_jax.mix.leaves import InMemory, Leaf
+from _ema_jax.mix.leaves import Leaf, leaf_of
 from _ema_jax.mix.slices import Shape
-from _ema_jax.paths import Path, PyTree, nested
+from _ema_jax.paths import Path, nested
 
 _MAPS = {*range(0x80, 0x90), 0xDE, 0xDF}
 _LISTS = {*range(0x90, 0xA0), 0xDC, 0xDD}
@@ -76,7 +76,11 @@ class Msgpack(Format):
 
     def open(self, entry: File, *, is_part_of_orbax: bool = False) -> Stored:
         parser = _Parser(entry)
-        tree = parser.parse()
+        problem = "not a whole msgpack file of Flax's"
+        with parsing(entry.path, problem, msgpack.UnpackException, AttributeError):
+            tree = parser.node(())
+            if (end := parser.stream.tell()) != entry.size:
+                raise ValueError(f"it has {entry.size:,} bytes, and should have {end:,}")
         if parser.has_placeholders and not is_part_of_orbax:
             raise ValueError(
                 f"{entry.path} is part of an Orbax checkpoint. Name its folder or, if that has no "
@@ -94,14 +98,10 @@ class Msgpack(Format):
     def write(self, draft: Draft, result: Result, template: Any) -> None:
         if template is not None:
             return write_packed(draft, list(_edited(template, result)), result)
-        tree = nested({path: _Unwritten(path) for path in result.types})
+        tree = nested({path: path for path in result.types})
         if not isinstance(tree, dict):
             raise ValueError("A msgpack output holds a tree, not one array. Choose a larger item.")
         write_packed(draft, list(_node(tree, result)), result)
-
-
-class _Malformed(Exception):
-    pass
 
 
 class _Parser:
@@ -109,42 +109,29 @@ class _Parser:
 
     def __init__(self, file: File) -> None:
         self._file = file
-        self._stream = file.whole.stream()
+        self.stream = file.whole.stream()
         self.leaves: dict[Path, Leaf] = {}
         self.places: dict[Path, _Place] = {}
         self.has_placeholders = False
 
-    def parse(self) -> PyTree:
-        try:
-            tree = self._node(())
-            if self._stream.tell() != self._file.size:
-                expected = self._stream.tell()
-                raise _Malformed(f"it has {self._file.size:,} bytes, and should have {expected:,}")
-        except (_Malformed, RecursionError) as error:
-            raise ValueError(
-                f"{self._file.path} is not a whole msgpack file of Flax's ({error}). "
-                "Restore it from a copy."
-            ) from None
-        return tree
-
-    def _node(self, path: Path) -> Any:
-        start = self._stream.tell()
-        code = self._stream.read(1)
+    def node(self, path: Path) -> Any:
+        start = self.stream.tell()
+        code = self.stream.read(1)
         if not code:
-            raise _Malformed("it ends too soon")
+            raise ValueError("it ends too soon")
         if code[0] in _EXTENSIONS or code[0] in _FIXED_EXTENSIONS:
             length = _FIXED_EXTENSIONS.get(code[0])
-            length = length or int.from_bytes(self._stream.read(_EXTENSIONS[code[0]]))
-            kind = self._stream.read(1)
+            length = length or int.from_bytes(self.stream.read(_EXTENSIONS[code[0]]))
+            kind = self.stream.read(1)
             return self._keep(path, self._array(kind, length), start, kind)
-        self._stream.seek(start)
+        self.stream.seek(start)
         if code[0] in _LISTS:
-            return [self._node((*path, str(n))) for n in range(self._next("read_array_header"))]
+            return [self.node((*path, str(n))) for n in range(self._next("read_array_header"))]
         if code[0] in _MAPS:
             return self._map(path, start)
         value = self._next("unpack")
         if isinstance(value, bool | int | float):
-            return self._keep(path, InMemory(value), start, _PYTHON_NUMBER)
+            return self._keep(path, leaf_of(value), start, _PYTHON_NUMBER)
         self.has_placeholders |= isinstance(value, str) and value.startswith(_PLACEHOLDER)
         return None
 
@@ -153,59 +140,41 @@ class _Parser:
         entries = {}
         for _ in range(self._next("read_map_header")):
             key = str(self._next("unpack"))
-            entries[key] = self._node((*path, key))
+            entries[key] = self.node((*path, key))
         if _CHUNKED not in entries:
             return entries
         while len(self.leaves) > known:  # The pieces are no leaves of their own.
             del self.places[self.leaves.popitem()[0]]
-        with _malformed_if(LookupError, AttributeError, TypeError, ValueError):
-            shape = tuple(int(size.array) for size in entries["shape"].values())
-            return self._keep(path, Joined(list(entries["chunks"].values()), shape), start, _ARRAY)
+        shape = tuple(int(size.read()) for size in entries["shape"].values())
+        return self._keep(path, Joined(list(entries["chunks"].values()), shape), start, _ARRAY)
 
     def _array(self, kind: bytes, length: int) -> Leaf:
-        end = self._stream.tell() + length
+        end = self.stream.tell() + length
         if kind == _COMPLEX:
-            with _malformed_if(TypeError, ValueError):
-                return InMemory(complex(*self._next("unpack")))
+            return leaf_of(complex(*self._next("unpack")))
         if kind not in (_ARRAY, _NUMPY_SCALAR) or self._next("read_array_header") != 3:
-            raise _Malformed("it holds an object that is not an array")
+            raise ValueError("it holds an object that is not an array")
         shape = self._next("unpack")
-        dtype = self._next("unpack")
-        with _malformed_if(TypeError, ValueError):
-            dtype = dtype_named(dtype)
-            size = math.prod(shape) * dtype.itemsize
-            header = end - size - self._stream.tell()  # That of the bytes.
-            if not 0 < header <= 5:
-                raise _Malformed("an array's size does not match its shape")
-            self._stream.seek(end)
-            return Packed(Span(self._file, end - size, size), tuple(shape), dtype)
+        dtype = dtype_named(self._next("unpack"))
+        size = math.prod(shape) * dtype.itemsize
+        header = end - size - self.stream.tell()  # That of the bytes.
+        if not 0 < header <= 5:
+            raise ValueError("an array's size does not match its shape")
+        self.stream.seek(end)
+        return Packed(Span(self._file, end - size, size), tuple(shape), dtype)
 
     def _keep(self, path: Path, leaf: Leaf, start: int, kind: bytes) -> Leaf:
         self.leaves[path] = leaf
-        self.places[path] = _Place(start, self._stream.tell(), kind)
+        self.places[path] = _Place(start, self.stream.tell(), kind)
         return leaf
 
     def _next(self, method: str) -> Any:
         """The next header or small value. An Unpacker reads ahead, so each gets a new one."""
-        start = self._stream.tell()
-        reader = msgpack.Unpacker(self._stream, read_size=256)
-        with _malformed_if(msgpack.UnpackException, ValueError):
-            value = getattr(reader, method)()
-        self._stream.seek(start + reader.tell())
+        start = self.stream.tell()
+        reader = msgpack.Unpacker(self.stream, read_size=256)
+        value = getattr(reader, method)()
+        self.stream.seek(start + reader.tell())
         return value
-
-
-@contextlib.contextmanager
-def _malformed_if(*kinds: type[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except kinds as error:
-        raise _Malformed(error) from None
-
-
-@dataclasses.dataclass
-class _Unwritten:
-    path: Path
 
 
 def _edited(template: _Opened, result: Result) -> Iterator[Segment]:
@@ -220,8 +189,9 @@ def _edited(template: _Opened, result: Result) -> Iterator[Segment]:
 
 
 def _node(node: Any, result: Result) -> Iterator[Segment]:
-    if isinstance(node, _Unwritten):
-        yield from _leaf(node.path, _ARRAY, result)
+    """A tree of dicts, in which each leaf is its own path."""
+    if not isinstance(node, dict):
+        yield from _leaf(node, _ARRAY, result)
         return
     yield msgpack.Packer().pack_map_header(len(node))
     for key, child in node.items():

@@ -26,7 +26,7 @@ from _ema_jax.formats.packed import (
 )
 from _ema_jax.io.archives import ZIP_MAGIC, Member, Scratch, archive_comment, members, write_archive
 from _ema_jax.io.drafts import Draft
-from _ema_jax.io.files import File, Span
+from _ema_jax.io.files import File, Refusal, Span, parsing
 from _ema_jax.io.listing import Entry
 from _ema_jax.mix.leaves import Leaf
 from _ema_jax.paths import Path, name_of, path_of
@@ -63,35 +63,41 @@ class Npz(Format):
                 leaf = _read_array(span, span.stream(), f"{name!r} in {entry.path}")
                 if leaf is not None:
                     leaves[path_of(name.removesuffix(".npy"))] = leaf
-        return _Opened(path=entry.path, format=self, leaves=leaves, files=[entry], members=found)
-
-    def record_of(self, stored: Stored) -> Any:
-        return archive_comment(stored.files[0])
+        return _Opened(
+            path=entry.path,
+            format=self,
+            leaves=leaves,
+            files=[entry],
+            read_record=lambda: archive_comment(entry),
+            members=found,
+        )
 
     def write(self, draft: Draft, result: Result, template: Any) -> None:
         arrays = {f"{name_of(path)}.npy": _array_segments(path, result) for path in result.types}
         if len(arrays) < len(result.types):
             raise ValueError("Two paths give the same name in the .npz. Rename one of them.")
-        if not draft.share.takes(sum(array_type.nbytes for array_type in result.types.values())):
+        if not draft.share.takes(result.nbytes):
             return
         segments = [segment for array in arrays.values() for segment in array]
         scratch = Scratch(draft.path)
         scratch.add(lambda file: write_segments(file, segments, result))
 
-        contents = dict(template.members) if template else {}
+        spans = {}
         start = 0
         for name, array in arrays.items():
-            span = Span(scratch, start, sum(bytes_of(segment, result) for segment in array))
-            contents[name] = contents.get(name, Member(span))._replace(span=span)
-            start += span.size
-        with draft.open() as output:
-            write_archive(output, contents, result.record_text.encode())
+            spans[name] = Span(scratch, start, sum(bytes_of(segment, result) for segment in array))
+            start += spans[name].size
+        write_archive(
+            draft, template.members if template else {}, spans, result.record_text.encode()
+        )
 
 
 class Equinox(Format):
     name = "eqx"
     suffixes = (".eqx",)
     needs_template = True  # Only an input gives the order of the leaves.
+    is_one_model = True
+    has_names = False
 
     def recognises(self, entry: Entry) -> bool:
         return isinstance(entry, File) and _first_array(entry) is not None
@@ -111,8 +117,6 @@ class Equinox(Format):
             path=entry.path,
             format=self,
             leaves=leaves,
-            is_one_model=True,
-            has_names=False,
             files=[entry],
             side_files={_CONFIG: Span(entry, 0, start)} if start else {},
         )
@@ -138,7 +142,7 @@ def loaded_dtype(stored: np.dtype, where: str) -> DType | None:
     if stored == _TWO_BYTES:
         return BFLOAT16
     if stored.kind == "V":
-        raise ValueError(
+        raise Refusal(
             f"{where} has the type {stored}, which does not say what its bytes mean. Of such "
             "types only bfloat16 is read. Save it in a wider type, or as safetensors."
         )
@@ -157,33 +161,26 @@ def stored_dtype(dtype: DType, path: Path) -> np.dtype:
 
 def _read_array(span: Span, stream: BinaryIO, where: str) -> Leaf | None:
     """The array of numbers at the position of the span's stream, which is left at its end."""
-    try:
+    with parsing(where, "not a whole NumPy array", SyntaxError, tokenize.TokenError):
         major, _ = npy.read_magic(stream)
         read_header = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
         shape, is_fortran, dtype = read_header(stream)
-    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
-        raise _damaged(where, error) from None
-    if dtype.hasobject:
-        raise ValueError(f"{where} is a pickle, which is never read. Save arrays of numbers alone.")
-    loaded = loaded_dtype(dtype, where)
-    start = stream.tell()
-    size = math.prod(shape) * dtype.itemsize
-    if min(shape, default=0) < 0 or start + size > span.size:
-        raise _damaged(where, "it ends too soon")
-    stream.seek(start + size)
-    values = Span(span.file, span.offset + start, size)
+        if dtype.hasobject:
+            raise Refusal(
+                f"{where} is a pickle, which is never read. Save arrays of numbers alone."
+            )
+        loaded = loaded_dtype(dtype, where)
+        values = Span(span.file, span.offset + stream.tell(), math.prod(shape) * dtype.itemsize)
+        if min(shape, default=0) < 0 or stream.seek(values.size, io.SEEK_CUR) > span.size:
+            raise ValueError("it ends too soon")
     if loaded is None:
         return None
     return packed_leaf(values, shape, loaded, is_fortran=is_fortran, is_swapped=not dtype.isnative)
 
 
 def _array_segments(path: Path, result: Result) -> list[Segment]:
-    shape, dtype = result.types[path]
-    fields: Any = {"descr": stored_dtype(dtype, path).str, "fortran_order": False, "shape": shape}
+    dtype = stored_dtype(result.types[path].dtype, path)
+    fields: Any = {"descr": dtype.str, "fortran_order": False, "shape": result.types[path].shape}
     header = io.BytesIO()
     npy.write_array_header_1_0(header, fields)
     return [header.getvalue(), all_values(path, result)]
-
-
-def _damaged(where: str, reason: object) -> ValueError:
-    return ValueError(f"{where} is not a whole NumPy array ({reason}). Restore it from a copy.")

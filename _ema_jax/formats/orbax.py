@@ -14,26 +14,27 @@ from _ema_jax import conventions
 from _ema_jax.formats.base import RECORD_KEY, Format, Result, Stored
 from _ema_jax.formats.folder import FolderOfFormats, main_model_names
 from _ema_jax.formats.msgpack import Msgpack
-from _ema_jax.formats.zarr_reading import (
-    DATABASE_FILE,
-    ArrayFolder,
-    Store,
-    ZarrArray,
-    holds_array_data,
-)
+from _ema_jax.formats.zarr_reading import DATABASE_FILE, ArrayFolder, Store, ZarrArray, open_store
 from _ema_jax.formats.zarr_writing import output_info, unfit_for_files, write_arrays
 from _ema_jax.io.drafts import Draft
-from _ema_jax.io.files import File, Span, refuse_zonal
+from _ema_jax.io.files import File, Span
 from _ema_jax.io.listing import Entry, Folder, fingerprint
 from _ema_jax.mix.leaves import Missing
 from _ema_jax.paths import Path, PyTree, flattened, name_of, nested, unwrapped_path
 
-_COMMIT_TEXT = b"Checkpoint commit was successful"
+_TREE_FILE = conventions.ORBAX_TREE_FILE
+_STEP_FILE = conventions.ORBAX_STEP_FILE
+_COMMIT_FILE = conventions.ORBAX_COMMIT_FILE
+_COMMITTED = {_COMMIT_FILE: conventions.ORBAX_COMMIT_TEXT}
 _AGGREGATE = "checkpoint"  # Until Orbax 0.6, small arrays could be in this msgpack file.
 # The names that Orbax gives a meaning to, beside the arrays' folders.
 _RESERVED = (
-    *(conventions.ORBAX_TREE_FILE, conventions.ORBAX_STEP_FILE, conventions.ORBAX_COMMIT_FILE),
-    *(DATABASE_FILE, _AGGREGATE, "_sharding", "_strings.json", "array_metadatas"),
+    *conventions.ORBAX_FILES,
+    DATABASE_FILE,
+    _AGGREGATE,
+    "_sharding",
+    "_strings.json",
+    "array_metadatas",
 )
 _UNNAMED_ITEM = "default"
 _HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
@@ -59,29 +60,33 @@ class _Entry(NamedTuple):
     def name(self) -> str:
         return ".".join(self.path)
 
+    def as_listed(self) -> dict[str, Any]:
+        keys = [
+            {"key": str(key), "key_type": _SEQUENCE_KEY if isinstance(key, int) else _DICT_KEY}
+            for key in self.keys
+        ]
+        value = {"value_type": self.kind, "skip_deserialize": self.is_skipped}
+        return {"key_metadata": keys, "value_metadata": value}
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _Opened(ArrayFolder):
-    description: File
     aggregate: Stored | None
 
 
 class Orbax(Format):
     name = "orbax"
+    is_folder = True
 
     def recognises(self, entry: Entry) -> bool:
-        return isinstance(entry, Folder) and conventions.ORBAX_TREE_FILE in entry.entries
+        return isinstance(entry, Folder) and _TREE_FILE in entry.entries
 
     def is_finished(self, entry: Folder) -> bool | None:
         return _is_finished(entry)
 
     def open(self, entry: Folder) -> Stored:
-        files = entry.all_files()
-        refuse_zonal(files, entry.path)
-        version = fingerprint(files)
-        is_database = DATABASE_FILE in files
-        store = Store(entry.path, "Orbax", ocdbt_version=version if is_database else None)
-        description, entries = _described(files[conventions.ORBAX_TREE_FILE], store)
+        store, files = open_store(entry, "Orbax")
+        description, entries = _described(files[_TREE_FILE], store)
         driver = "zarr3" if description.get("use_zarr3") else "zarr"
         arrays = store.arrays(
             {each.name: driver for each in entries if not each.is_skipped},
@@ -101,30 +106,19 @@ class Orbax(Format):
             return leaf
 
         tree = _tree({each.keys: node(each) for each in entries})
-        rewritten = {
-            conventions.ORBAX_TREE_FILE,
-            conventions.ORBAX_COMMIT_FILE,
-            *([_AGGREGATE] if aggregate else []),
-        }
+        side_files = store.side_files(files, arrays)
+        if aggregate is not None:
+            del side_files[_AGGREGATE]
         return _Opened(
             path=entry.path,
             format=self,
             leaves={path: leaf for path, leaf in flattened(tree).items() if leaf is not None},
             nesting=tree,
-            side_files={
-                name: file.whole
-                for name, file in files.items()
-                if name not in rewritten and not holds_array_data(name, arrays, is_database)
-            },
-            fingerprint=version,
-            is_database=is_database,
-            description=files[conventions.ORBAX_TREE_FILE],
+            side_files=side_files,
+            read_record=lambda: _record_in(side_files.get(_STEP_FILE) or side_files[_TREE_FILE]),
+            fingerprint=fingerprint(files),
+            is_database=store.is_database,
             aggregate=aggregate,
-        )
-
-    def record_of(self, stored: _Opened) -> Any:
-        return _record_in(
-            stored.side_files.get(conventions.ORBAX_STEP_FILE, stored.description.whole)
         )
 
     def write(self, draft: Draft, result: Result, template: Any) -> None:
@@ -132,7 +126,6 @@ class Orbax(Format):
             _write_new(draft, result)
         else:
             _write_like(draft, result, template)
-        (draft / conventions.ORBAX_COMMIT_FILE).write(_COMMIT_TEXT)
 
 
 class OrbaxStep(FolderOfFormats):
@@ -144,13 +137,11 @@ class OrbaxStep(FolderOfFormats):
     def recognises(self, entry: Entry) -> bool:
         if not isinstance(entry, Folder) or main_model_names(entry):
             return False
-        if conventions.ORBAX_STEP_FILE in entry.entries:
+        if _STEP_FILE in entry.entries:
             return True
         # Old steps have no such file. A checkpoint of its own has one, and an item has none.
         items = _items(entry).values()
-        return bool(items) and not any(
-            conventions.ORBAX_STEP_FILE in item.entries for item in items
-        )
+        return bool(items) and not any(_STEP_FILE in item.entries for item in items)
 
     def is_finished(self, entry: Folder) -> bool | None:
         return _is_finished(entry)
@@ -159,39 +150,22 @@ class OrbaxStep(FolderOfFormats):
         return _UNNAMED_ITEM if list(_items(folder)) == [_UNNAMED_ITEM] else None
 
     def is_left_alone(self, entry: Entry) -> bool:
-        return entry.path.name == conventions.ORBAX_COMMIT_FILE
+        return False
 
-    def record_of(self, stored: Stored) -> Any:
-        step_file = stored.side_files.get(conventions.ORBAX_STEP_FILE)
-        return step_file and _record_in(step_file)
+    def open(self, entry: Folder, *, is_outermost: bool = True) -> Stored:
+        stored = super().open(entry)
+        step_file = stored.side_files.get(_STEP_FILE)
+        return dataclasses.replace(stored, read_record=lambda: step_file and _record_in(step_file))
 
-    def write(self, draft: Draft, result: Result, template: Any) -> None:
-        side_files = _write_step_file(draft, result, template)
-        # Orbax's own commit files hold the path that it saved to, which is not for a reader.
-        marks = list(filter(_is_commit_file, template.all_side_files()))
-        template = _without_commit_files(dataclasses.replace(template, side_files=side_files))
-        super().write(draft, result, template)
-        draft.write_in(dict.fromkeys([*marks, conventions.ORBAX_COMMIT_FILE], _COMMIT_TEXT))
-
-
-def _is_commit_file(name: str) -> bool:
-    return name.rpartition("/")[2] == conventions.ORBAX_COMMIT_FILE
-
-
-def _without_commit_files(stored: Stored) -> Stored:
-    return dataclasses.replace(
-        stored,
-        side_files={x: span for x, span in stored.side_files.items() if not _is_commit_file(x)},
-        parts=[part._replace(stored=_without_commit_files(part.stored)) for part in stored.parts],
-    )
+    def side_files_for(self, result: Result, template: Stored) -> dict[str, Any]:
+        files: dict[str, Any] = super().side_files_for(result, template) | _COMMITTED
+        if _STEP_FILE in files:
+            files[_STEP_FILE] = _with_record(files[_STEP_FILE].json_object(), result.record)
+        return files
 
 
 def _items(step: Folder) -> dict[str, Folder]:
-    return {
-        name: item
-        for name, item in step.subfolders().items()
-        if conventions.ORBAX_TREE_FILE in item.entries
-    }
+    return {name: item for name, item in step.subfolders().items() if _TREE_FILE in item.entries}
 
 
 def _is_finished(folder: Folder) -> bool | None:
@@ -199,13 +173,13 @@ def _is_finished(folder: Folder) -> bool | None:
 
     See `CommitFileTemporaryPath.finalize` in orbax/checkpoint/_src/path/atomicity.py.
     """
-    if conventions.ORBAX_COMMIT_FILE in folder.entries:
+    if _COMMIT_FILE in folder.entries:
         return True
     if folder.is_remote:
         return False  # Orbax would not restore it, and may delete it.
-    if any(conventions.ORBAX_COMMIT_FILE in item.entries for item in _items(folder).values()):
+    if any(_COMMIT_FILE in item.entries for item in _items(folder).values()):
         return None  # Its Orbax writes such files, so a copy of the step may be under way.
-    step_file = folder.file(conventions.ORBAX_STEP_FILE)
+    step_file = folder.file(_STEP_FILE)
     if step_file is None:
         return True  # An Orbax this old named a folder only once it was whole.
     return True if step_file.whole.json_object().get("commit_timestamp_nsecs") else None
@@ -227,7 +201,7 @@ def _described(file: File, store: Store) -> tuple[dict[str, Any], list[_Entry]]:
         description = json.loads(content)
         return description, [entry(listed) for listed in description["tree_metadata"].values()]
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise store.damaged(f"{conventions.ORBAX_TREE_FILE}: {error!r}") from None
+        raise store.damaged(f"{_TREE_FILE}: {error!r}") from None
 
 
 def _tree(nodes: Mapping[tuple[str | int, ...], Any]) -> PyTree:
@@ -256,15 +230,6 @@ def _with_record(content: dict[str, Any], record: Mapping[str, Any] | None) -> b
     return json.dumps(content).encode()
 
 
-def _write_step_file(draft: Draft, result: Result, template: Stored) -> dict[str, Span]:
-    """Writes the template's step file with the record in it. Returns the other side files."""
-    side_files = dict(template.side_files)
-    if step_file := side_files.pop(conventions.ORBAX_STEP_FILE, None):
-        content = _with_record(step_file.json_object(), result.record)
-        (draft / conventions.ORBAX_STEP_FILE).write(content)
-    return side_files
-
-
 def _needs_database(names: Mapping[Path, str]) -> bool:
     """A file for each chunk lets processes share the work. OCDBT is for names that no file has."""
     return unfit_for_files(names.values(), _RESERVED) is not None
@@ -274,13 +239,14 @@ def _write_like(draft: Draft, result: Result, template: _Opened) -> None:
     arrays = {path: leaf for path, leaf in template.leaves.items() if isinstance(leaf, ZarrArray)}
     names = {path: array.name for path, array in arrays.items()}
     as_database = _needs_database(names)
-    description = template.description.whole.json()
+    files: dict[str, Any] = {**template.side_files, **_COMMITTED}
+    description = files[_TREE_FILE].json()
     if "use_ocdbt" in description:  # Where it is not stated, Orbax looks for the database.
         description["use_ocdbt"] = as_database
-    has_step_file = conventions.ORBAX_STEP_FILE in template.side_files
-    content = _with_record(description, None if has_step_file else result.record)
-    (draft / conventions.ORBAX_TREE_FILE).write(content)
-    draft.copy_in(_write_step_file(draft, result, template), result.mix.progress)
+    files[_TREE_FILE] = _with_record(description, None if _STEP_FILE in files else result.record)
+    if _STEP_FILE in files:
+        files[_STEP_FILE] = _with_record(files[_STEP_FILE].json_object(), result.record)
+    draft.write_files(files)
     if template.aggregate is not None:
         aggregated = result.branch((), template.aggregate.leaves)
         Msgpack().write(draft / _AGGREGATE, aggregated, template.aggregate)
@@ -305,7 +271,7 @@ def _write_new(draft: Draft, result: Result) -> None:
             raise ValueError(f"Orbax cannot hold the empty {name_of(path)!r}. Write safetensors.")
 
     description = {
-        "tree_metadata": {str(each.path): _listed(each) for each in entries},
+        "tree_metadata": {str(each.path): each.as_listed() for each in entries},
         "use_ocdbt": _needs_database(names),
         "use_zarr3": False,
         "store_array_data_equal_to_fill_value": True,
@@ -314,8 +280,11 @@ def _write_new(draft: Draft, result: Result) -> None:
     # Orbax needs a commit's time. A fixed one gives the same bytes for the same inputs.
     step = {"item_handlers": _HANDLER, "metrics": {}, "performance_metrics": {}}
     step |= {"init_timestamp_nsecs": 1, "commit_timestamp_nsecs": 1, "custom_metadata": {}}
-    (draft / conventions.ORBAX_TREE_FILE).write(json.dumps(description).encode())
-    (draft / conventions.ORBAX_STEP_FILE).write(_with_record(step, result.record))
+    files = {
+        _TREE_FILE: json.dumps(description).encode(),
+        _STEP_FILE: _with_record(step, result.record),
+    }
+    draft.write_files(files | _COMMITTED)
     infos = {path: output_info(path, result, None) for path in names}
     write_arrays(draft, result, names, infos, as_database=description["use_ocdbt"])
 
@@ -330,12 +299,3 @@ def _new_entries(node: PyTree, keys: tuple[str | int, ...] = ()) -> Iterator[_En
     else:
         for key in sorted(node) if isinstance(node, dict) else range(len(node)):
             yield from _new_entries(node[key], (*keys, key))
-
-
-def _listed(entry: _Entry) -> dict[str, Any]:
-    keys = [
-        {"key": str(key), "key_type": _SEQUENCE_KEY if isinstance(key, int) else _DICT_KEY}
-        for key in entry.keys
-    ]
-    value = {"value_type": entry.kind, "skip_deserialize": entry.is_skipped}
-    return {"key_metadata": keys, "value_metadata": value}

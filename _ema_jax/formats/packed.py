@@ -5,17 +5,17 @@ import itertools
 import math
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 
 from _ema_jax.dtypes import DType
 from _ema_jax.formats.base import Result
+from _ema_jax.io.bucket import each_of
 from _ema_jax.io.drafts import Draft
 from _ema_jax.io.files import File, Span
-from _ema_jax.io.threads import each_of
-from _ema_jax.mix.leaves import Leaf
+from _ema_jax.mix.leaves import Indexed, Leaf
 from _ema_jax.mix.slices import Shape, Slice, shape_of, stretches
 from _ema_jax.paths import Path
 
@@ -47,15 +47,14 @@ def _shared(shape: Shape) -> Shape:
 class Packed(Leaf):
     """An array in C order and in this machine's byte order."""
 
-    __slots__ = ("dtype", "file", "offset", "shape")
+    __slots__ = ("file", "offset")
 
     def __init__(self, span: Span, shape: Shape, dtype: DType) -> None:
         if min(shape, default=0) < 0 or span.size != math.prod(shape) * dtype.itemsize:
             raise ValueError("an array's size does not match its shape")
+        super().__init__(_shared(shape), dtype)
         self.file = span.file
         self.offset = span.offset
-        self.shape = _shared(shape)
-        self.dtype = dtype
 
     @classmethod
     def read_many(cls, requests: Sequence[tuple[Any, Slice]]) -> list[np.ndarray]:
@@ -85,71 +84,51 @@ class Joined(Packed):
 
     def __init__(self, segments: Sequence[Packed], shape: Shape) -> None:
         first = segments[0]
-        size = sum(math.prod(each.shape) for each in segments) * first.dtype.itemsize
+        size = sum(each.nbytes for each in segments)
         super().__init__(Span(first.file, first.offset, size), shape, first.dtype)
         self.segments = segments
 
     def ranges(self, skip: int, target: memoryview) -> list[_Range]:
         found = []
         for segment in self.segments:
-            size = math.prod(segment.shape) * self.dtype.itemsize
-            within = target[: max(size - skip, 0)]
+            within = target[: max(segment.nbytes - skip, 0)]
             if within.nbytes:
                 found += segment.ranges(skip, within)
             target = target[within.nbytes :]
-            skip = max(skip - size, 0)
+            skip = max(skip - segment.nbytes, 0)
         return found
-
-
-class Rearranged(Leaf):
-    """An array in Fortran order, or in the other byte order."""
-
-    __slots__ = ("dtype", "is_swapped", "is_transposed", "packed", "shape")
-
-    def __init__(self, packed: Packed, is_transposed: bool, is_swapped: bool) -> None:
-        self.packed = packed
-        self.is_transposed = is_transposed
-        self.is_swapped = is_swapped
-        self.shape = packed.shape[::-1] if is_transposed else packed.shape
-        self.dtype = packed.dtype
-
-    @classmethod
-    def read_many(cls, requests: Sequence[tuple[Any, Slice]]) -> list[np.ndarray]:
-        return [leaf.read_one(part) for leaf, part in requests]
-
-    def read_one(self, part: Slice) -> np.ndarray:
-        (values,) = Packed.read_many([(self.packed, part[::-1] if self.is_transposed else part)])
-        if self.is_swapped:
-            values = values.byteswap()
-        return values.T.copy() if self.is_transposed else values
 
 
 def packed_leaf(
     span: Span, shape: Shape, dtype: DType, *, is_fortran: bool = False, is_swapped: bool = False
 ) -> Leaf:
+    """An array that may be in Fortran order, or in the other byte order."""
     packed = Packed(span, shape[::-1] if is_fortran else shape, dtype)
-    return Rearranged(packed, is_fortran, is_swapped) if is_fortran or is_swapped else packed
+
+    def rearranged(part: Slice) -> np.ndarray:
+        values = packed.read(part[::-1] if is_fortran else part)
+        if is_swapped:
+            values = values.byteswap()
+        return values.T.copy() if is_fortran else values
+
+    return Indexed(shape, dtype, rearranged) if is_fortran or is_swapped else packed
 
 
-def _neighbours(ranges: list[_Range]) -> Iterator[list[_Range]]:
+def _neighbours(ranges: list[_Range]) -> list[list[_Range]]:
     """Groups the ranges that can share a read."""
-    group: list[_Range] = []
+    groups: list[list[_Range]] = []
     for each in sorted(ranges, key=lambda each: (id(each.file), each.offset)):
-        if group and not _can_join(group, each):
-            yield group
-            group = []
-        group.append(each)
-    if group:
-        yield group
-
-
-def _can_join(group: list[_Range], following: _Range) -> bool:
-    gap = _BUCKET_GAP if following.file.is_remote else _LOCAL_GAP
-    return (
-        following.file is group[0].file
-        and following.offset - group[-1].end <= gap
-        and following.end - group[0].offset <= _LONGEST_SHARED_READ
-    )
+        gap = _BUCKET_GAP if each.file.is_remote else _LOCAL_GAP
+        if (
+            groups
+            and each.file is groups[-1][0].file
+            and each.offset - groups[-1][-1].end <= gap
+            and each.end - groups[-1][0].offset <= _LONGEST_SHARED_READ
+        ):
+            groups[-1].append(each)
+        else:
+            groups.append([each])
+    return groups
 
 
 def _read_neighbours(group: list[_Range]) -> None:

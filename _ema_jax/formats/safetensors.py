@@ -16,10 +16,10 @@ from typing import Any
 from _ema_jax.dtypes import DType, dtype_named
 from _ema_jax.formats.base import RECORD_KEY, Format, Result, Stored
 from _ema_jax.formats.packed import Packed, Segment, all_values, write_packed
+from _ema_jax.io.bucket import each_of
 from _ema_jax.io.drafts import Draft
-from _ema_jax.io.files import File, Span
+from _ema_jax.io.files import File, Refusal, Span, parsing
 from _ema_jax.io.listing import Entry, Folder
-from _ema_jax.io.threads import each_of
 from _ema_jax.mix.leaves import Leaf
 from _ema_jax.mix.slices import Shape
 from _ema_jax.paths import Path, name_of, path_of
@@ -55,13 +55,7 @@ class _SubByte(DType):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Opened(Stored):
-    is_one_model: bool = True
-    record_text: str | None = None  # Apart from the other metadata, which outputs inherit.
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Sharded(_Opened):
+class Sharded(Stored):
     """An index, and the files beside it that it names."""
 
     shards: Mapping[str, Sequence[Path]]
@@ -71,15 +65,15 @@ class Sharded(_Opened):
 class Safetensors(Format):
     name = "safetensors"
     suffixes = (".safetensors",)
+    is_one_model = True
 
     def recognises(self, entry: Entry) -> bool:
-        return isinstance(entry, File) and (has_header(entry) or _is_index(entry))
+        name = entry.path.name.lower()
+        is_index = name.endswith(".json") and not name.endswith(".weights.json")  # That is Keras's.
+        return isinstance(entry, File) and (is_index or has_header(entry))
 
     def open(self, entry: File) -> Stored:
         return self._open_file(entry) if has_header(entry) else self._open_index(entry)
-
-    def record_of(self, stored: _Opened) -> Any:
-        return stored.record_text
 
     def write(self, draft: Draft, result: Result, template: Stored | None) -> None:
         metadata = {**(template.metadata if template else {}), **result.metadata}
@@ -90,30 +84,37 @@ class Safetensors(Format):
         for name, paths in template.shards.items():
             write_packed(draft.parent / name, _segments(result, paths, metadata), result)
         index = dict(template.index)
-        total_size = sum(array_type.nbytes for array_type in result.types.values())
-        index["metadata"] = {**(index.get("metadata") or {}), "total_size": total_size}
+        index["metadata"] = {**(index.get("metadata") or {}), "total_size": result.nbytes}
         index["weight_map"] = {
             name_of(path): name for name, paths in template.shards.items() for path in paths
         }
         draft.write(json.dumps(index, indent=2).encode() + b"\n")
 
-    def _open_file(self, file: File) -> _Opened:
-        leaves, metadata = _read_header(file)
-        record_text = metadata.pop(RECORD_KEY, None)
-        return _Opened(
+    def _open_file(self, file: File) -> Stored:
+        with parsing(file.path, "not a whole safetensors file"):
+            start = 8 + int.from_bytes(file.head[:8], "little")
+            if not has_header(file) or start > min(file.size, _MAX_HEADER):
+                raise ValueError("it has no header")
+            header = json.loads(Span(file, 8, start - 8).read().decode())
+            entries = dict(header.pop(_METADATA, None) or {})
+            leaves = _tensors(header, file, start)
+        # The format allows only text, so an output must not inherit a careless writer's numbers.
+        metadata = {key: x if isinstance(x, str) else json.dumps(x) for key, x in entries.items()}
+        record = metadata.pop(RECORD_KEY, None)  # Outputs inherit only the other metadata.
+        return Stored(
             path=file.path,
             format=self,
             leaves=leaves,
-            record_text=record_text,
             metadata=metadata,
             files=[file],
+            read_record=lambda: record,
         )
 
     def _open_index(self, file: File) -> Stored:
         index, homes = _read_index(file)
         folder = Folder(file.path.parent)
 
-        def open_shard(name: str) -> _Opened:
+        def open_shard(name: str) -> Stored:
             shard = folder.file(name)
             if shard is None:
                 raise FileNotFoundError(f"There is no file {folder.path / name}.")
@@ -133,7 +134,7 @@ class Safetensors(Format):
             path=file.path,
             format=self,
             leaves=leaves,
-            record_text=next((shard.record_text for shard in shards.values()), None),
+            read_record=lambda: next((shard.read_record() for shard in shards.values()), None),
             metadata={key: x for shard in shards.values() for key, x in shard.metadata.items()},
             files=[file, *(shard.files[0] for shard in shards.values())],
             shards={name: list(shard.leaves) for name, shard in shards.items()},
@@ -144,11 +145,6 @@ class Safetensors(Format):
 def has_header(file: File) -> bool:
     """Whether it starts with a length of under 4 GB, and then JSON."""
     return file.head[4:8] == bytes(4) and file.head[8:].lstrip().startswith(b"{")
-
-
-def _is_index(file: File) -> bool:
-    name = file.path.name.lower()
-    return name.endswith(".json") and not name.endswith(".weights.json")  # That is Keras's.
 
 
 def _read_index(file: File) -> tuple[dict[str, Any], dict[str, str]]:
@@ -166,49 +162,27 @@ def _read_index(file: File) -> tuple[dict[str, Any], dict[str, str]]:
     )
 
 
-def _damaged(file: File, reason: object) -> ValueError:
-    return ValueError(
-        f"{file.path} is not a whole safetensors file ({reason}). Fetch it again if it was cut "
-        "short, or restore it from a copy."
-    )
-
-
-def _read_header(file: File) -> tuple[dict[Path, Leaf], dict[str, str]]:
-    start = 8 + int.from_bytes(file.head[:8], "little")
-    if not has_header(file) or start > min(file.size, _MAX_HEADER):
-        raise _damaged(file, "it has no header")
-    text = Span(file, 8, start - 8).read()
-    try:
-        header = json.loads(text.decode())
-        metadata = dict(header.pop(_METADATA, None) or {})
-        tensors = sorted((*_tensor(entry), key) for key, entry in header.items())
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise _damaged(file, error) from None
-
+def _tensors(header: Mapping[str, Any], file: File, start: int) -> dict[Path, Leaf]:
+    """The tensors of a header. They must fill the file, from `start` to its end."""
     leaves = {}
-    end = 0
-    for begin, stop, shape, code, key in tensors:
+    end = start
+    for key, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        begin, stop = (start + operator.index(offset) for offset in entry["data_offsets"])
+        shape = tuple(map(operator.index, entry["shape"]))
+        code = entry["dtype"]
         dtype = _DTYPES.get(code)
         if code in _SUB_BYTE_BITS:
             dtype = _SubByte(f"{code}{list(shape)} in bytes", 1, "V", code, shape)
             shape = (math.prod(shape) * _SUB_BYTE_BITS[code] // 8,)
         if dtype is None:
-            raise ValueError(f"{key!r} in {file.path} is {code}, which is not supported. Widen it.")
+            raise Refusal(f"{key!r} in {file.path} is {code}, which is not supported. Widen it.")
         if begin != end:
-            raise _damaged(file, "its tensors overlap or leave a gap")
-        try:
-            leaves[key] = Packed(Span(file, start + begin, stop - begin), shape, dtype)
-        except ValueError as error:
-            raise _damaged(file, error) from None
+            raise ValueError("its tensors overlap or leave a gap")
+        leaves[key] = Packed(Span(file, begin, stop - begin), shape, dtype)
         end = stop
-    if start + end != file.size:
-        raise _damaged(file, f"it has {file.size:,} bytes, and should have {start + end:,}")
-    return {_shared_path(key): leaves[key] for key in sorted(leaves)}, metadata
-
-
-def _tensor(entry: Any) -> tuple[int, int, tuple[int, ...], str]:
-    begin, stop = map(operator.index, entry["data_offsets"])
-    return begin, stop, tuple(map(operator.index, entry["shape"])), str(entry["dtype"])
+    if end != file.size:
+        raise ValueError(f"it has {file.size:,} bytes, and should have {end:,}")
+    return {_shared_path(key): leaves[key] for key in sorted(leaves)}
 
 
 def _segments(result: Result, paths: Iterable[Path], metadata: Mapping[str, str]) -> list[Segment]:

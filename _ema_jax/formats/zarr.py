@@ -6,22 +6,14 @@ An array's path is that of its folder. big_vision puts `~` in a folder's name fo
 import contextlib
 import copy
 import json
-from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from _ema_jax import conventions
 from _ema_jax.formats.base import RECORD_KEY, Format, Result, Stored
-from _ema_jax.formats.zarr_reading import (
-    DATABASE_FILE,
-    METADATA_FILES,
-    ArrayFolder,
-    ArrayInfo,
-    Store,
-    holds_array_data,
-)
+from _ema_jax.formats.zarr_reading import DATABASE_FILE, METADATA_FILES, ArrayFolder, open_store
 from _ema_jax.formats.zarr_writing import output_info, unfit_for_files, write_arrays
 from _ema_jax.io.drafts import Draft
-from _ema_jax.io.files import File, refuse_zonal
+from _ema_jax.io.files import File
 from _ema_jax.io.listing import Entry, Folder, entry_at, fingerprint
 from _ema_jax.paths import Path, name_of, path_of
 
@@ -32,6 +24,7 @@ _ORBAX_FILES = "_METADATA", "checkpoint"
 
 class Zarr(Format):
     name = "zarr"
+    is_folder = True
 
     def recognises(self, entry: Entry) -> bool:
         """Whether it holds arrays, and no weights of another format."""
@@ -57,39 +50,36 @@ class Zarr(Format):
         return step[2].encode() <= last.head.strip()  # It holds the last step that was finished.
 
     def open(self, entry: Folder) -> Stored:
-        files = entry.all_files()
-        refuse_zonal(files, entry.path)
-        version = fingerprint(files)
-        is_database = DATABASE_FILE in files
-        store = Store(entry.path, "tensorstore", ocdbt_version=version if is_database else None)
+        store, files = open_store(entry, "tensorstore")
 
         def read(name: str) -> Any:
-            if is_database:
+            if store.is_database:
                 return json.loads(store.wait(store.keys.read(name)).value)
             with contextlib.closing(files[name]) as file:
                 return file.whole.json_object()
 
-        keys = sorted(map(bytes.decode, store.wait(store.keys.list()))) if is_database else files
-        drivers = _array_folders(keys, read)
+        names = (
+            sorted(map(bytes.decode, store.wait(store.keys.list()))) if store.is_database else files
+        )
+        drivers = {}  # Of each array, by its folder.
+        for name in names:
+            folder, _, base = name.rpartition("/")
+            if base == METADATA_FILES["zarr"]:
+                drivers[folder] = "zarr"
+            elif base == METADATA_FILES["zarr3"] and read(name).get("node_type") == "array":
+                drivers[folder] = "zarr3"
         arrays = store.arrays(drivers, has_all_chunks=None)
+        records = (x.info.metadata.get("attributes", {}).get(RECORD_KEY) for x in arrays.values())
+        record = next(filter(None, records), None)
         return ArrayFolder(
             path=entry.path,
             format=self,
             leaves={path_of(name.replace("~", "/")): array for name, array in arrays.items()},
-            side_files={
-                name: file.whole
-                for name, file in files.items()
-                if not holds_array_data(name, drivers, is_database)
-            },
-            fingerprint=version,
-            is_database=is_database,
+            side_files=store.side_files(files, drivers),
+            read_record=lambda: record,
+            fingerprint=fingerprint(files),
+            is_database=store.is_database,
         )
-
-    def record_of(self, stored: Any) -> Any:
-        for array in stored.leaves.values():
-            if record := array.info.metadata.get("attributes", {}).get(RECORD_KEY):
-                return record
-        return None
 
     def check(self, result: Result, template: Any) -> None:
         if template is not None and template.is_database:
@@ -109,13 +99,16 @@ class Zarr(Format):
             metadata.setdefault("attributes", {})[RECORD_KEY] = result.record
             infos[first] = infos[first]._replace(metadata=metadata)
 
-        side_files = dict(template.side_files) if template else {}
+        files: dict[str, Any] = dict(template.side_files) if template else {}
         is_database = template is not None and template.is_database
-        if is_database and _LEVANTER_MANIFEST in side_files:
-            manifest = side_files.pop(_LEVANTER_MANIFEST).json_object()
+        if is_database and _LEVANTER_MANIFEST in files:
+            manifest = files[_LEVANTER_MANIFEST].json_object()
             by_name = {names[path]: info for path, info in infos.items()}
-            (draft / _LEVANTER_MANIFEST).write(_updated_manifest(manifest, by_name))
-        draft.copy_in(side_files, result.mix.progress)
+            for entry in manifest.get("arrays", ()):
+                if info := by_name.get(entry.get("path")):
+                    entry.update(dtype=info.dtype.name, chunk_shape=info.chunk or info.shape)
+            files[_LEVANTER_MANIFEST] = json.dumps(manifest, indent=2).encode()
+        draft.write_files(files)
         write_arrays(draft, result, names, infos, as_database=is_database)
 
 
@@ -130,26 +123,7 @@ def _leads_to_an_array(folder: Folder) -> bool:
     return False
 
 
-def _array_folders(names: Iterable[str], read: Callable[[str], Any]) -> dict[str, str]:
-    """The driver of each array, by its folder. `read` gives the JSON in a file of these names."""
-    drivers = {}
-    for name in names:
-        folder, _, base = name.rpartition("/")
-        if base == METADATA_FILES["zarr"]:
-            drivers[folder] = "zarr"
-        elif base == METADATA_FILES["zarr3"] and read(name).get("node_type") == "array":
-            drivers[folder] = "zarr3"
-    return drivers
-
-
 def _names(result: Result, template: Any) -> dict[Path, str]:
     if template is None:
         return {path: name_of(path) for path in result.types}
     return {path: array.name for path, array in template.leaves.items()}
-
-
-def _updated_manifest(manifest: Any, infos: Mapping[str, ArrayInfo]) -> bytes:
-    for entry in manifest.get("arrays", ()):
-        if info := infos.get(entry.get("path")):
-            entry.update(dtype=info.dtype.name, chunk_shape=info.chunk or info.shape)
-    return json.dumps(manifest, indent=2).encode()

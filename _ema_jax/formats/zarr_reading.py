@@ -16,10 +16,10 @@ import numpy as np
 from _ema_jax.dtypes import DType, dtype_of
 from _ema_jax.formats.base import Damaged, Stored
 from _ema_jax.io import bucket
-from _ema_jax.io.files import Changed
+from _ema_jax.io.files import Changed, File, Span, refuse_zonal
 from _ema_jax.io.listing import Folder, fingerprint
 from _ema_jax.io.locations import Location, absolute, is_remote
-from _ema_jax.io.threads import usable_cores
+from _ema_jax.mix.jobs import usable_cores
 from _ema_jax.mix.leaves import Leaf
 from _ema_jax.mix.slices import Shape, Slice, index_of
 
@@ -52,30 +52,20 @@ class _Context:
 _in_use: weakref.WeakValueDictionary[str, _Context] = weakref.WeakValueDictionary()
 
 
-def _shared_context() -> _Context:
-    """Its cache is freed when the last checkpoint that uses it is."""
-    return _in_use.get("context") or _in_use.setdefault("context", _Context())
-
-
-def _context_for_database(folder: Location, version: str) -> _Context:
-    """The shared context, or a new one if that has seen another database at this path.
+def _context_for(folder: Location, version: str | None) -> _Context:
+    """The shared context, whose cache is freed when the last checkpoint that uses it is.
 
     tensorstore caches a database's identity by its path, and would refuse a checkpoint that was
     saved there since: https://google.github.io/tensorstore/kvstore/ocdbt/index.html
+    So another version of a database starts a new context.
     """
-    path = str(absolute(folder))
-    context = _shared_context()
-    if context.versions.get(path, version) != version:
-        context = _in_use["context"] = _Context()
-    context.versions[path] = version
+    context = _in_use.get("context") or _in_use.setdefault("context", _Context())
+    if version is not None:
+        path = str(absolute(folder))
+        if context.versions.get(path, version) != version:
+            context = _in_use["context"] = _Context()
+        context.versions[path] = version
     return context
-
-
-def _folder_spec(folder: Location) -> dict[str, Any]:
-    if not is_remote(folder):
-        return {"driver": "file", "path": f"{absolute(folder)}/"}
-    name, path = bucket.split(folder)
-    return {"driver": "gcs", "bucket": name, "path": f"{path}/" if path else ""}
 
 
 class Store:
@@ -90,11 +80,13 @@ class Store:
     def __init__(self, folder: Location, owner: str, *, ocdbt_version: str | None = None) -> None:
         self.folder = folder
         self._owner = owner
-        spec = _folder_spec(folder)
-        if ocdbt_version is None:
-            self._context = _shared_context()
-        else:
-            self._context = _context_for_database(folder, ocdbt_version)
+        self.is_database = ocdbt_version is not None
+        self._context = _context_for(folder, ocdbt_version)
+        spec: dict[str, Any] = {"driver": "file", "path": f"{absolute(folder)}/"}
+        if is_remote(folder):
+            name, path = bucket.split(folder)
+            spec = {"driver": "gcs", "bucket": name, "path": f"{path}/" if path else ""}
+        if self.is_database:
             spec = {"driver": "ocdbt", "base": spec, "cache_pool": "cache_pool#index"}
             if ocdbt_version == NEW_DATABASE:
                 # Each commit writes the nodes above its keys again, so small nodes waste less.
@@ -130,6 +122,17 @@ class Store:
                 found[name] = ZarrArray(self, name, info)
         return found
 
+    def side_files(self, files: Mapping[str, File], arrays: Collection[str]) -> dict[str, Span]:
+        """The files that are no part of the database, and no chunk or metadata of an array."""
+
+        def is_array_data(name: str) -> bool:
+            if self.is_database:
+                return name == DATABASE_FILE or name.startswith(_DATABASE_FOLDERS)
+            folders = itertools.accumulate(name.split("/")[:-1], "{}/{}".format)
+            return not name.endswith(".zattrs") and any(x in arrays for x in ["", *folders])
+
+        return {name: file.whole for name, file in files.items() if not is_array_data(name)}
+
     def open(self, name: str, spec: Any) -> Any:
         keys = self._spec + f"{name}/".lstrip("/")
         return tensorstore().open(spec, kvstore=keys, context=self._context.resources).result()
@@ -149,6 +152,14 @@ class Store:
             f"{self._owner} cannot read {self.folder} ({brief(reason)}). If no run was changing "
             "it, restore it from a whole copy."
         )
+
+
+def open_store(folder: Folder, owner: str) -> tuple[Store, dict[str, File]]:
+    """A stored folder of arrays, and its files."""
+    files = folder.all_files()
+    refuse_zonal(files, folder.path)
+    version = fingerprint(files) if DATABASE_FILE in files else None
+    return Store(folder.path, owner, ocdbt_version=version), files
 
 
 def brief(error: object) -> str:
@@ -183,14 +194,13 @@ def array_spec(driver: str, metadata: Any, **options: bool) -> Any:
 
 
 class ZarrArray(Leaf):
-    __slots__ = ("chunk", "dtype", "info", "name", "shape", "store")
+    __slots__ = ("chunk", "info", "name", "store")
 
     def __init__(self, store: Store, name: str, info: ArrayInfo) -> None:
+        super().__init__(info.shape, info.dtype)
         self.store = store
         self.name = name
         self.info = info
-        self.shape = info.shape
-        self.dtype = info.dtype
         self.chunk = info.chunk
 
     @classmethod
@@ -207,7 +217,6 @@ class ArrayFolder(Stored):
 
     fingerprint: str
     is_database: bool
-    is_folder: bool = True
 
     def version(self) -> list[Any]:
         return [self.fingerprint]
@@ -215,13 +224,3 @@ class ArrayFolder(Stored):
     def check_unchanged(self) -> None:
         if fingerprint(Folder(self.path).all_files()) != self.fingerprint:
             raise Changed(self.path)
-
-
-def holds_array_data(name: str, arrays: Collection[str], is_database: bool) -> bool:
-    """Whether a file of a folder is part of its database, or a chunk or metadata of an array."""
-    if is_database:
-        return name == DATABASE_FILE or name.startswith(_DATABASE_FOLDERS)
-    if name.endswith(".zattrs"):
-        return False
-    folders = itertools.accumulate(name.split("/")[:-1], "{}/{}".format)
-    return any(folder in arrays for folder in ["", *folders])

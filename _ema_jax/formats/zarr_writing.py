@@ -72,7 +72,7 @@ def write_arrays(
         metadata[file] = json.dumps(infos[path].metadata, separators=(",", ":")).encode()
     if not as_database:
         _write_chunks(Store(draft.path, "tensorstore"), result, names, infos, draft.share)
-        draft.write_in(metadata)
+        draft.write_files(metadata)
     elif draft.share.takes(sum(result.types[path].nbytes for path in names)):
         # Every commit rewrites the manifest, which a bucket allows about once a second.
         with draft.on_disk() as folder:
@@ -104,9 +104,7 @@ def _write_chunks(
 
     blocks = {path: infos[path].chunk for path in names}
     try:
-        result.send(
-            names, write, blocks=blocks, share=share, sink_is_remote=is_remote(store.folder)
-        )
+        result.send(names, write, blocks, share=share, sink_is_remote=is_remote(store.folder))
     finally:  # Even after an error, so that no write outlives the draft.
         for writing in pending:
             writing.exception()
@@ -123,11 +121,11 @@ def _finish(writing: Any, store: Store) -> None:
 
 def output_info(path: Path, result: Result, template: Any) -> ArrayInfo:
     """How to store a leaf: encoded as its template is, if it has one."""
-    shape, dtype = result.types[path]
+    shape, dtype = result.types[path].shape, result.types[path].dtype
     if template is None:
         driver = "zarr"
         metadata = {"shape": shape, "compressor": {"id": "zstd", "level": 1}}  # As Orbax has it.
-        chunk = _smaller_chunk(shape, result.stored_chunk(path), grow=True)
+        chunk = _smaller_chunk(shape, result.mix.last.leaves[result.paths[path]].chunk, grow=True)
     else:
         driver = template.info.driver
         metadata = copy.deepcopy(template.info.metadata)

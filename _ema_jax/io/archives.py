@@ -12,7 +12,8 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
-from _ema_jax.io.files import File, Span, read_at
+from _ema_jax.io.drafts import Draft
+from _ema_jax.io.files import File, Refusal, Span, parsing, read_at
 from _ema_jax.io.locations import Location
 
 ZIP_MAGIC = b"PK\x03\x04"
@@ -22,13 +23,13 @@ MAX_UNPACKED = 1 << 30
 MAX_RATIO = 100
 
 _BLOCK = 1 << 22
-_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, UnicodeDecodeError
+_DAMAGE = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # The magic, and the lengths of the two last fields.
 
 
 class Member(NamedTuple):
     span: Span
-    compression: int = zipfile.ZIP_STORED
+    compression: int
 
 
 class Scratch(File):
@@ -52,27 +53,33 @@ class Scratch(File):
 
 
 def archive_comment(file: File) -> bytes:
-    with _unzipping(file), zipfile.ZipFile(file.whole.stream()) as archive:
+    with _opened(file) as archive:
         return archive.comment
+
+
+@contextlib.contextmanager
+def _opened(file: File) -> Iterator[zipfile.ZipFile]:
+    with (
+        parsing(file.path, "not a whole zip archive", *_DAMAGE),
+        zipfile.ZipFile(file.whole.stream()) as archive,
+    ):
+        yield archive
 
 
 def member_names(file: File) -> list[str]:
     """Nothing, if the file is no whole archive."""
-    if not file.head.startswith(ZIP_MAGIC):
-        return []
-    try:
-        with zipfile.ZipFile(file.whole.stream()) as archive:
+    if file.head.startswith(ZIP_MAGIC):
+        with contextlib.suppress(Refusal), _opened(file) as archive:
             return archive.namelist()
-    except _DAMAGE:
-        return []
+    return []
 
 
 def members(file: File) -> dict[str, Member]:
     """Reads the archive once. One that is past the limits is refused before that."""
-    stream = file.whole.stream()
+    stream = file.whole.stream()  # One for all, so that small members share a request.
     found = {}
     unpacked = None
-    with _unzipping(file), zipfile.ZipFile(stream) as archive:
+    with _opened(file) as archive:
         listed = [each for each in archive.infolist() if not each.is_dir()]
         _check(file, listed)
         for each in listed:
@@ -86,8 +93,15 @@ def members(file: File) -> dict[str, Member]:
     return found
 
 
-def write_archive(output: BinaryIO, contents: Mapping[str, Member], comment: bytes = b"") -> None:
-    with zipfile.ZipFile(output, "w") as archive:
+def write_archive(
+    draft: Draft, kept: Mapping[str, Member], new: Mapping[str, Span], comment: bytes = b""
+) -> None:
+    """A `new` member takes the place and the compression of a `kept` one with its name."""
+    contents = dict(kept)
+    for name, span in new.items():
+        compression = kept[name].compression if name in kept else zipfile.ZIP_STORED
+        contents[name] = Member(span, compression)
+    with draft.open() as output, zipfile.ZipFile(output, "w") as archive:
         if len(comment) < 1 << 16:  # The format's limit.
             archive.comment = comment
         for name, (span, compression) in contents.items():
@@ -101,7 +115,7 @@ def write_archive(output: BinaryIO, contents: Mapping[str, Member], comment: byt
 def check_unpacked_size(file: File, size: int) -> None:
     limit = max(MAX_UNPACKED, MAX_RATIO * file.size)
     if size > limit:
-        raise ValueError(
+        raise Refusal(
             f"{file.path} would unpack to {size:,} bytes, and the limit for its size is "
             f"{limit:,}. Save it without compression."
         )
@@ -109,7 +123,7 @@ def check_unpacked_size(file: File, size: int) -> None:
 
 def _check(file: File, listed: list[zipfile.ZipInfo]) -> None:
     if len(listed) > MAX_MEMBERS:
-        raise ValueError(
+        raise Refusal(
             f"{file.path} has {len(listed):,} members, and the limit is {MAX_MEMBERS:,}. "
             "Save it as safetensors."
         )
@@ -117,7 +131,7 @@ def _check(file: File, listed: list[zipfile.ZipInfo]) -> None:
     for each in listed:
         is_encrypted = each.flag_bits & 1
         if is_encrypted or each.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise ValueError(
+            raise Refusal(
                 f"{each.filename!r} in {file.path} is encrypted, or compressed otherwise than by "
                 "deflate. Save it without compression."
             )
@@ -138,13 +152,3 @@ def _stored(file: File, stream: BinaryIO, member: zipfile.ZipInfo) -> Span:
     if checksum != member.CRC:
         raise zipfile.BadZipFile(f"{member.filename!r} has the wrong checksum")
     return Span(file, start, member.file_size)
-
-
-@contextlib.contextmanager
-def _unzipping(file: File) -> Iterator[None]:
-    try:
-        yield
-    except _DAMAGE as error:
-        raise ValueError(
-            f"{file.path} is not a whole zip archive ({error}). Restore it from a copy."
-        ) from None

@@ -9,13 +9,17 @@ import functools
 import importlib
 import logging
 import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from _ema_jax.io.locations import Location, PathLike
 
 IN_FLIGHT = 48  # Requests. Each waits tens of milliseconds for its first byte, using no core.
 REQUESTER_PAYS = "Set FSSPEC_GS_REQUESTER_PAYS to the project that pays."
+
+Item = TypeVar("Item")
+Value = TypeVar("Value")
 
 
 def filesystem() -> Any:
@@ -135,3 +139,14 @@ def split(path: Location) -> tuple[str, str]:
     """The bucket's name, and the object's."""
     name, _, key = str(path).removeprefix("gs://").partition("/")
     return name, key
+
+
+def each_of(
+    function: Callable[[Item], Value], items: Iterable[Item], *, overlap: bool
+) -> list[Value]:
+    """`function` of each item. With `overlap`, the calls wait for their requests together."""
+    items = list(items)
+    if not overlap or len(items) < 2:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(IN_FLIGHT) as pool:
+        return list(pool.map(function, items))

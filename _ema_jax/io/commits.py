@@ -18,6 +18,7 @@ from typing import NamedTuple, TypeAlias
 
 from _ema_jax import conventions
 from _ema_jax.io import bucket
+from _ema_jax.io.bucket import each_of
 from _ema_jax.io.drafts import (
     LOCK_FILE,
     REPLACED,
@@ -32,7 +33,6 @@ from _ema_jax.io.drafts import (
 from _ema_jax.io.files import BucketFile, Changed, File, refuse_zonal
 from _ema_jax.io.listing import Folder, entry_at, exists
 from _ema_jax.io.locations import Location, PathLike, absolute, is_remote, location
-from _ema_jax.io.threads import each_of
 
 IsOurs: TypeAlias = Callable[[Folder], bool]  # Whether a folder in the way may be replaced.
 

@@ -19,10 +19,10 @@ from collections.abc import Iterator, Mapping
 from typing import BinaryIO
 
 from _ema_jax.io import bucket
+from _ema_jax.io.bucket import each_of
 from _ema_jax.io.files import COPY_BLOCK, Span
 from _ema_jax.io.listing import Folder, exists
 from _ema_jax.io.locations import Location, is_remote
-from _ema_jax.io.threads import each_of
 from _ema_jax.text import Progress
 
 if sys.platform != "win32":
@@ -53,16 +53,17 @@ class Draft:
 
     path: Location
     share: Share = dataclasses.field(default_factory=Share)
+    progress: Progress = dataclasses.field(default_factory=Progress)  # Counts `write_files`.
 
     def __truediv__(self, name: str) -> "Draft":
         parts = name.split("/")
         if {"", ".", ".."} & set(parts):
             raise ValueError(f"The name {name!r} cannot be a file's in the output. Rename it.")
-        return Draft(self.path.joinpath(*parts), self.share)
+        return dataclasses.replace(self, path=self.path.joinpath(*parts))
 
     @property
     def parent(self) -> "Draft":
-        return Draft(self.path.parent, self.share)
+        return dataclasses.replace(self, path=self.path.parent)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[BinaryIO]:
@@ -92,35 +93,31 @@ class Draft:
 
     def write(self, content: bytes) -> None:
         """Writes a small file, in one of the processes."""
-        self.parent.write_in({self.path.name: content})
+        self.parent.write_files({self.path.name: content})
 
-    def write_in(self, contents: Mapping[str, bytes]) -> None:
-        """Writes small files into this folder, each in one of the processes."""
+    def write_files(self, files: Mapping[str, bytes | Span]) -> None:
+        """Writes or copies files into this folder, each in one of the processes."""
 
         def write_one(name: str) -> None:
             file = self / name
-            if is_remote(file.path):
-                bucket.store(file.path, contents[name])
-                return
-            with file.open() as output:
-                output.write(contents[name])
+            content = files[name]
+            if isinstance(content, Span):
+                with file.open() as output:
+                    for block in content.blocks():
+                        self.progress.done += output.write(block)
+                content.file.check_unchanged()
+            elif is_remote(file.path):
+                bucket.store(file.path, content)
+                self.progress.done += len(content)
+            else:
+                with file.open() as output:
+                    self.progress.done += output.write(content)
 
-        mine = [name for name, content in contents.items() if self.share.takes(len(content))]
-        each_of(write_one, mine, overlap=True)
-
-    def copy_in(self, files: Mapping[str, Span], progress: Progress) -> None:
-        """Copies files into this folder, each in one of the processes."""
-
-        def copy(name: str) -> None:
-            with (self / name).open() as output:
-                for block in files[name].blocks():
-                    progress.done += output.write(block)
-            files[name].file.check_unchanged()
-
-        mine = [name for name, span in files.items() if self.share.takes(span.size)]
+        sizes = {name: x.size if isinstance(x, Span) else len(x) for name, x in files.items()}
+        mine = [name for name in files if self.share.takes(sizes[name])]
         # A large file's own blocks are fetched together, so those files take turns.
-        each_of(copy, (name for name in mine if files[name].size <= COPY_BLOCK), overlap=True)
-        each_of(copy, (name for name in mine if files[name].size > COPY_BLOCK), overlap=False)
+        each_of(write_one, (name for name in mine if sizes[name] <= COPY_BLOCK), overlap=True)
+        each_of(write_one, (name for name in mine if sizes[name] > COPY_BLOCK), overlap=False)
 
 
 def hidden_prefix(target: Location) -> str:

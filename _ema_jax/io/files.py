@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, BinaryIO, NamedTuple
 
 from _ema_jax.io import bucket
+from _ema_jax.io.bucket import each_of
 from _ema_jax.io.locations import Location
-from _ema_jax.io.threads import each_of
 
 _HEAD = 512  # The bytes that tell a file's format.
 COPY_BLOCK = 1 << 21  # Bytes that are copied at a time.
@@ -54,13 +54,47 @@ class File:
         return self._head
 
 
-class Changed(ValueError):
+class Refusal(ValueError):
+    """An error about a file that names its own cause and fix, so `parsing` passes it on."""
+
+
+class Changed(Refusal):
     """An input was replaced or removed while it was read."""
 
     def __init__(self, path: Location) -> None:
         super().__init__(
             f"{path} was replaced or removed while it was read, as by a run that is still "
             "training. Try again, or copy the checkpoint first."
+        )
+
+
+@contextlib.contextmanager
+def parsing(where: object, problem: str = "damaged", *others: type[Exception]) -> Iterator[None]:
+    """Turns what a parser raises on bad bytes into one error that names the file.
+
+    Args:
+        where: The file, or the place in it.
+        problem: What it then is, such as "not a whole zip archive".
+        *others: The errors of a library that has its own.
+    """
+    try:
+        yield
+    except Refusal:
+        raise
+    except (ValueError, LookupError, TypeError, RecursionError, *others) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise Refusal(
+            f"{where} is {problem} ({reason}). Fetch it again if it was cut short, or restore it "
+            "from a copy."
+        ) from None
+
+
+def check_version(file: Location, content: Mapping[str, Any], known: int) -> None:
+    """For the formats that we define."""
+    if content["version"] != known:
+        raise Refusal(
+            f"{file} has format version {content['version']!r}, and this ema-jax reads version "
+            f"{known}. Upgrade ema-jax."
         )
 
 
@@ -208,13 +242,8 @@ class Span(NamedTuple):
         return io.BufferedReader(_Stream(self), buffer_size)
 
     def json(self) -> Any:
-        content = self.read()
-        try:
-            return json.loads(content)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(
-                f"{self.file.path} is damaged ({error}). Restore it from a copy."
-            ) from None
+        with parsing(self.file.path):
+            return json.loads(self.read())
 
     def json_object(self) -> dict[str, Any]:
         content = self.json()

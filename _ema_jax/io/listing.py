@@ -1,5 +1,6 @@
 """What lies at a path: a file, or a folder that is listed once."""
 
+import errno
 import hashlib
 import os
 import pathlib
@@ -107,8 +108,10 @@ def fingerprint(files: Mapping[str, File]) -> str:
 def _local_entry(path: pathlib.Path) -> Entry | None:
     try:
         status = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):  # A link may lead nowhere.
+            return None
+        raise
     if stat.S_ISDIR(status.st_mode):
         return Folder(path)
     return LocalFile(path, status) if stat.S_ISREG(status.st_mode) else None

@@ -49,7 +49,11 @@ class Branch:
             return root
         # The keys of a model that is taken whole are kept as they are.
         leaves = stored.leaves
-        paths = {path: path for path in leaves} if stored.is_one_model else without_wrappers(leaves)
+        paths = (
+            {path: path for path in leaves}
+            if stored.format.is_one_model
+            else without_wrappers(leaves)
+        )
         for path, stored_path in paths.items():
             node = root
             for key in path:
@@ -70,7 +74,7 @@ class Branch:
 
     @property
     def is_one_model(self) -> bool:
-        return bool(self.part and self.part.is_one_model)
+        return bool(self.part and self.part.format.is_one_model)
 
     @property
     def is_scalar(self) -> bool:
@@ -241,9 +245,8 @@ def _spellings(model: Branch) -> Iterator[Branch]:
 
 def _is_statistic(path: Path) -> bool:
     is_collection = len(path) > 1 and path[0] in conventions.STATISTICS
-    return (
-        is_collection or "batch_stats" in path or name_of(path[-1:]) in conventions.STATISTIC_LEAVES
-    )
+    is_running_value = name_of(path[-1:]) in conventions.STATISTIC_LEAVES
+    return is_collection or conventions.FLAX_STATISTICS in path or is_running_value
 
 
 def name_apart(branch: Branch, other: Branch) -> str:

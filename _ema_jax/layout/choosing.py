@@ -12,9 +12,10 @@ from _ema_jax.layout.labels import Choice
 
 
 class ModelChooser:
-    def __init__(self, optimizers: Collection[Branch]) -> None:
+    def __init__(self, optimizers: Collection[Branch], holding: Collection[Branch]) -> None:
+        """`holding` is the optimizers, and the branches that hold one."""
         self._optimizers = optimizers
-        self._holding = {node for each in optimizers for node in (each, *each.ancestors())}
+        self._holding = holding
 
     def weights_in(self, node: Branch, *, raw: bool = False) -> Choice | None:
         """A model as it is; of a train state its weights, or its variables if it has statistics.
@@ -41,14 +42,13 @@ class ModelChooser:
     def _weights_named(self, named: "_Named", node: Branch, raw: bool) -> Choice | None:
         weights = named(node)
         states = [child for child in node.children.values() if self._is_train_state(named, child)]
-        shows_training = node in self._holding or bool(weights and node.has("step"))
+        has_step = node.has(conventions.TRAIN_STEP)
+        shows_training = node in self._holding or bool(weights and has_step)
         if not (shows_training or states or node.is_folder):
             return {(): node}  # {"encoder": ..., "decoder": ...}
 
         has_own_weights = len(weights) == 1 and weights[0] not in states
-        is_state_itself = node.has("step") or any(
-            x in self._optimizers for x in node.children.values()
-        )
+        is_state_itself = has_step or any(x in self._optimizers for x in node.children.values())
         yields_to_state = raw and len(states) == 1 and not is_state_itself
         if has_own_weights and not yields_to_state:
             return with_statistics(weights[0], self._holding)  # {"params": ..., "opt_state": ...}
@@ -62,7 +62,7 @@ class ModelChooser:
         """Whether this is, or holds, weights with a step or an optimizer beside them."""
         if not node.children or node in self._optimizers:
             return False
-        if named(node) and (node.has("step") or node in self._holding):
+        if named(node) and (node.has(conventions.TRAIN_STEP) or node in self._holding):
             return True
         return any(self._is_train_state(named, child) for child in node.children.values())
 

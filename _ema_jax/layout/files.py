@@ -14,10 +14,10 @@ def label_files(stored: Stored) -> list[SideFile]:
         folder = part.stored
         if not isinstance(folder, OpenedFolder):
             continue
-        labels = {name: _by_name(name) for name in folder.side_files}
+        labels = {name: label_by_name(part.full_name(name)) for name in folder.side_files}
         for each in folder.parts:
             if not isinstance(each.stored, OpenedFolder) or each.name in conventions.RESUME_FILES:
-                role, why = _by_name(each.name)
+                role, why = label_by_name(each.name)
                 if role != "resume":
                     role = "arrays"
                     why = Reason(f"is in the format {each.stored.format.name}", "structure")
@@ -34,14 +34,15 @@ def label_files(stored: Stored) -> list[SideFile]:
     return found
 
 
-def _by_name(name: str) -> tuple[Any, Reason]:
-    base = name.rpartition("/")[2]
+def label_by_name(name: str) -> tuple[Any, Reason]:
+    """A file's role, by its name from the outermost folder."""
     for role, names in (
         ("resume", conventions.RESUME_FILES),
         ("tokenizer", conventions.VOCABULARIES),
         ("tokenizer", conventions.TOKENIZER_MODELS),
         ("config", conventions.CONFIGS),
     ):
-        if base in names:
-            return role, Reason(f"{names.library(base)} writes it", "convention")
+        for each in (name.rpartition("/")[2], name):
+            if each in names:
+                return role, Reason(f"{names.library(each)} writes it", "convention")
     return "other", Reason("any other file", "default")

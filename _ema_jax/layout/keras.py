@@ -7,7 +7,6 @@ https://github.com/keras-team/keras/blob/v3.16.0/keras/src/optimizers/base_optim
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping
 
@@ -16,16 +15,21 @@ import numpy as np
 from _ema_jax import conventions
 from _ema_jax.layout.branches import Branch
 from _ema_jax.layout.labels import Copy, Group, Reason
+from _ema_jax.mix.leaves import relative_distance
+from _ema_jax.paths import name_of
+from _ema_jax.text import some_of
 
 _SAMPLED_VALUES = 1024
 _FARTHEST = 0.8  # Of the weights' norm. Moments lie further from them.
+_ALIKE = 1.15  # The largest `_gap` of a variable's own average, however young.
+_MARGIN = 0.15  # A second layer whose gap is within this of the best one's is a close call.
 KERAS_AVERAGE = Reason("the average of Keras's use_ema", "convention")
 
 
 def keras_training_state(node: Branch) -> Iterator[Group]:
     """What `compile` adds to a model. A layer of any name is none of it."""
     for child in node.children.values():
-        if child.key == "vars":
+        if child.key == conventions.KERAS_VARIABLES:
             continue
         words = conventions.words_in(child.key)
         slots = _variables(child)
@@ -39,14 +43,19 @@ def keras_training_state(node: Branch) -> Iterator[Group]:
             yield Group(child, "optimizer", reason, "none")
         elif child.key in conventions.KERAS_METRICS and not slots:
             yield Group(child, "other", Reason("Keras's metrics", "convention"), "none")
-        elif "metrics" in words and not slots and all(x.is_scalar for x in child.arrays.values()):
+        elif (
+            conventions.METRICS_WORD in words
+            and not slots
+            and all(x.is_scalar for x in child.arrays.values())
+        ):
             yield Group(child, "other", Reason("a list of scalar metrics", "structure"), "none")
         else:
             yield from keras_training_state(child)
 
 
 def _variables(node: Branch) -> list[Branch]:
-    numbered = node.children["vars"].children if "vars" in node.children else {}
+    holder = node.children.get(conventions.KERAS_VARIABLES)
+    numbered = holder.children if holder else {}
     return [numbered[key] for key in sorted(filter(str.isdecimal, numbered), key=int)]
 
 
@@ -58,52 +67,98 @@ def _has_slots(variables: list[Branch], model: Branch) -> bool:
     return all(x.is_scalar or x.leaf.shape in shapes for x in variables)
 
 
-def numbered_average(optimizer: Branch, model: Branch, weights: Collection[Branch]) -> Copy | None:
+def numbered_average(optimizer: Group, model: Branch, weights: Collection[Branch]) -> Copy | None:
     """Pairs an optimizer's first variables with the weights, if they are an average of those.
 
-    Keras starts that average from the weights, so it lies near them, and moments do not.
+    Keras starts that average from the weights, so it lies near them, and moments do not. An average
+    that cannot be paired becomes the optimizer's doubt.
     """
     config = model.part and model.part.side_files.get("config.json")  # Only a .keras file has it.
-    if config and optimizer.key == "optimizer" and b'"use_ema": true' not in config.read():
+    is_declared = config and optimizer.branch.key == conventions.KERAS_COMPILED_OPTIMIZER
+    if config and is_declared and b'"use_ema": true' not in config.read():
         return None
-    optimizer = optimizer.children.get("inner_optimizer", optimizer)  # Under loss scaling.
-    slots = list(itertools.dropwhile(lambda x: x.is_scalar, _variables(optimizer)))
-    layers = [_variables(node) for node in model.descendants() if "vars" in node.children]
-    layers = [layer for layer in layers if layer and layer[0] in weights]
+    state = optimizer.branch.children.get(conventions.KERAS_INNER_OPTIMIZER, optimizer.branch)
+    slots = _variables(state)[1:]
+    layers = map(_variables, model.descendants())
+    pairs, close_calls = _pair_up(slots, [x for x in layers if x and x[0] in weights])
+    distance = relative_distance((slot.leaf, variable.leaf) for variable, slot in pairs.items())
+    if not slots or not (is_declared or (pairs and distance < _FARTHEST)):
+        return None
 
-    @functools.cache
-    def sample(array: Branch) -> np.ndarray:
-        return array.leaf.sample(_SAMPLED_VALUES)
+    # The moments that follow are of the same variables, so none may have another weight's shape.
+    unaveraged = {x.leaf.shape for x in weights if x.leaf.shape} - {x.leaf.shape for x in pairs}
+    if not pairs or any(slot.leaf.shape in unaveraged for slot in slots):
+        if not is_declared and len(pairs) == 1:  # One moment may lie near its weight by chance.
+            return None
+        optimizer.doubt = (
+            f"{state.name!r} seems to hold the average of Keras's use_ema, but it cannot be paired "
+            "with the weights. So it is copied from the last input, and a resumed `fit` would end "
+            "with it. To average it, name its variables with --include or `include=`."
+        )
+        return None
+    average = _as_copy(state.children[conventions.KERAS_VARIABLES], model, pairs)
+    if close_calls:
+        average.doubt = (
+            "Keras does not record which layer each variable of use_ema belongs to. They are "
+            f"paired by their values, which is a close call for {some_of(close_calls)}. To be "
+            "sure, load the file in Keras, and call optimizer.finalize_variable_values."
+        )
+    return average
+
+
+def _pair_up(
+    slots: list[Branch], layers: list[list[Branch]]
+) -> tuple[dict[Branch, Branch], list[str]]:
+    """Each variable's slot, and the names of the layers that another fitted almost as well."""
+    sample = functools.cache(lambda array: array.leaf.sample(_SAMPLED_VALUES))
 
     def gap(slot: Branch, variable: Branch) -> float:
         if slot.leaf.shape != variable.leaf.shape or not variable.leaf.dtype.is_floating:
             return math.inf
-        difference = float(np.linalg.norm(sample(slot) - sample(variable)))
-        return difference / max(float(np.linalg.norm(sample(variable))), 1e-30)
+        return _gap(sample(slot), sample(variable))
 
     def layer_gap(start: int, layer: list[Branch]) -> float:
         """Scales of two norms are all near 1, so their offsets must tell them apart."""
-        pairs = zip(slots[start:], layer[:2], strict=False)
-        return sum(min(gap(*pair), 2) for pair in pairs) / len(layer[:2])
+        gaps = [min(gap(*pair), 3) for pair in zip(slots[start:], layer[:2], strict=False)]
+        return sum(gaps) / len(gaps)
 
     pairs: dict[Branch, Branch] = {}
+    close_calls = []
     rest: list[Branch] = []  # The current layer's variables. Its trainable ones come first.
     for index, slot in enumerate(slots):
-        rivals = [layer for layer in layers if gap(slot, layer[0]) < _FARTHEST]
-        best = min(rivals, key=functools.partial(layer_gap, index), default=None)
-        goes_on = gap(slot, rest[0]) if rest else math.inf
-        if best is not None and gap(slot, best[0]) < goes_on:
-            layers.remove(best)
-            rest = best
-        elif goes_on == math.inf:
+        # A shape is enough to start a layer, unless the slot may as well be the rate, the first
+        # moment, or the current layer's next variable.
+        limit = gap(slot, rest[0]) if rest else math.inf
+        first_shape = next(iter(pairs)).leaf.shape if pairs else ()
+        if limit < math.inf or slot.leaf.shape == first_shape:
+            limit = min(limit, _ALIKE if slot.leaf.shape else _ALIKE / 2)
+        rivals = [layer for layer in layers if gap(slot, layer[0]) < limit]
+        if rivals:
+            rest, *others = sorted(rivals, key=functools.partial(layer_gap, index))
+            layers.remove(rest)
+            best = layer_gap(index, rest)
+            if others and layer_gap(index, others[0]) < best + min(best, _MARGIN):
+                close_calls.append(repr(name_of(rest[0].path[:-2])))
+        elif slot.is_scalar and not pairs:
+            continue
+        elif not rest or gap(slot, rest[0]) == math.inf:
             break
         pairs[rest[0]] = slot
         rest = rest[1:]
-    # The moments that follow are of the same variables, so none may have another weight's shape.
-    unaveraged = {x.leaf.shape for x in weights if x.leaf.shape} - {x.leaf.shape for x in pairs}
-    if not pairs or any(slot.leaf.shape in unaveraged for slot in slots[len(pairs) :]):
-        return None
-    return _as_copy(optimizer.children["vars"], model, pairs)
+    return pairs, close_calls
+
+
+def _gap(average: np.ndarray, weights: np.ndarray) -> float:
+    """0 for equal values, and about 1.5 for unrelated ones.
+
+    A young average has made only a part of the weights' move from a constant start. It then lies
+    far from them, or no nearer than from another layer's, but is correlated with them.
+    """
+    distance = np.linalg.norm(average - weights) / max(np.linalg.norm(weights), 1e-30)
+    first, second = average - average.mean(), weights - weights.mean()
+    norms = np.linalg.norm(first) * np.linalg.norm(second)
+    correlation = np.vdot(first, second).real / norms if norms else 1
+    return float(min(distance, 2) + (1 - correlation) / 2)
 
 
 def named_average(optimizer: Branch, weights: Branch) -> Copy | None:

@@ -5,8 +5,9 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
+from _ema_jax import conventions
 from _ema_jax.chains import Found
-from _ema_jax.layout.branches import Branch, Mirrors
+from _ema_jax.layout.branches import Branch, Mirrors, stand_ins
 from _ema_jax.paths import Path
 
 Role: TypeAlias = Literal["weights", "statistics", "average", "optimizer", "other"]
@@ -49,16 +50,19 @@ class Group:
     arrays: list[Branch] = dataclasses.field(default_factory=list, repr=False)
 
     @property
+    def floats(self) -> list[Branch]:
+        return [array for array in self.arrays if array.leaf.dtype.is_floating]
+
+    @property
     def averaged(self) -> list[Branch]:
         if self.treatment == "none":
             return []
-        floats = [array for array in self.arrays if array.leaf.dtype.is_floating]
-        return [array for array in floats if self.treatment == "all" or not array.is_scalar]
+        return [array for array in self.floats if self.treatment == "all" or not array.is_scalar]
 
 
 @dataclasses.dataclass(eq=False)
 class Copy:
-    """A stored average of some weights, or a master copy of them.
+    """A stored average of some weights.
 
     Attributes:
         branch: Where it lies.
@@ -75,6 +79,16 @@ class Copy:
     arrays: dict[Path, Branch]
     states: Sequence[Found] = ()
     doubt: str | None = None
+
+    @staticmethod
+    def of(branch: Branch, weights: Branch) -> "Copy":
+        return Copy(branch, weights, stand_ins(branch, weights), branch.arrays)
+
+    @property
+    def own_stand_ins(self) -> dict[Path, Path]:
+        """Those of the weights alone, without statistics that are averaged elsewhere."""
+        own = {array.stored_path for array in self.arrays.values()}
+        return {raw: copy for raw, copy in self.stand_ins.items() if copy in own}
 
     @property
     def name(self) -> str:
@@ -106,7 +120,7 @@ class Layout:
         root: Its tree.
         groups: What each leaf is.
         averages: The stored averages. One that may be of several models is listed for each.
-        masters: The master copies in its optimizers.
+        masters: For each leaf of a master copy in an optimizer, the weights' leaf that it equals.
         residuals: For a leaf of a compensated average, the leaf that holds what rounding lost.
         model: What is taken where the user names no item. None, if that is unclear.
         raw_model: The same, but the trained weights where the usual name is an average's.
@@ -118,7 +132,7 @@ class Layout:
     root: Branch
     groups: Sequence[Group]
     averages: Sequence[Copy]
-    masters: Sequence[Copy]
+    masters: Mapping[Path, Path]
     residuals: Mapping[Path, Path]
     model: Choice | None
     raw_model: Choice | None
@@ -131,18 +145,15 @@ class Layout:
         """Each stored leaf's group."""
         return {array.stored_path: group for group in self.groups for array in group.arrays}
 
-    @functools.cached_property
-    def in_masters(self) -> set[Path]:
-        """The stored leaves of the master copies."""
-        return {path for master in self.masters for path in master.stand_ins.values()}
+    @property
+    def has_optimizer(self) -> bool:
+        return any(group.role == "optimizer" for group in self.groups)
 
     @functools.cached_property
     def step_counters(self) -> list[Path]:
         """The stored leaves, at or near the top, in which a trainer counts its steps."""
-        arrays = self.root.arrays.values()
-        return [
-            x.stored_path for x in arrays if x.key == "step" and x.is_counter and len(x.path) < 3
-        ]
+        named = (x for x in self.root.arrays.values() if x.key == conventions.TRAIN_STEP)
+        return [x.stored_path for x in named if x.is_counter and len(x.path) < 3]
 
     @functools.cached_property
     def averaged(self) -> set[Path]:

@@ -31,7 +31,9 @@ def find_optimizers(node: Branch, mirrors: Mirrors, in_model: bool = False) -> d
     """
     if not node.children or isinstance(node.part, OpenedKeras):
         return {}
-    if node.subtrees(conventions.WEIGHTS) or node.is_folder:
+    if node.is_folder or (
+        node.subtrees(conventions.WEIGHTS) and not _lies_in_trained_weights(node)
+    ):
         in_model = False
     elif is_named_weights(node):
         in_model = True
@@ -48,6 +50,13 @@ def find_optimizers(node: Branch, mirrors: Mirrors, in_model: bool = False) -> d
     if not in_model and _sounds_like_an_optimizer(node) and not _holds_its_weights(node, mirrors):
         reason = _by_sound(node, mirrors, found)
     return found if reason is None else {node: reason}
+
+
+def _lies_in_trained_weights(node: Branch) -> bool:
+    """Whether an optimizer lies outside it, so that a `model` in it is a layer, and no state's."""
+    names = conventions.OPTIMIZER, conventions.OPTIMIZER_BESIDE_WEIGHTS
+    around = (x for x in (node, *node.ancestors()) if is_named_weights(x))
+    return not node.has_step and any(x.parent and x.parent.subtrees(*names) for x in around)
 
 
 def _by_convention(node: Branch, mirrors: Mirrors, in_model: bool) -> Reason | None:
@@ -73,7 +82,7 @@ def _is_in_a_state(node: Branch) -> bool:
 
 def _holds_its_weights(node: Branch, mirrors: Mirrors) -> bool:
     """An old nnx.Optimizer holds the model itself, and one from flax.optim does as `target`."""
-    if not (node.has("opt_state") or node.has("target", "state")):
+    if not any(node.has(*keys) for keys in conventions.OPTIMIZER_WITH_WEIGHTS):
         return False
     inner = node.subtrees(conventions.WEIGHTS_IN_OPTIMIZER)
     return any(not _mirrored_outside(weights, node, mirrors) for weights in inner)
@@ -82,7 +91,8 @@ def _holds_its_weights(node: Branch, mirrors: Mirrors) -> bool:
 def _by_structure(node: Branch, mirrors: Mirrors, in_model: bool) -> Reason | None:
     library = conventions.OPTIMIZER_STATES.library(node.children)
     counters = [x for x in node.children.values() if x.is_counter]
-    counters = [x for x in counters if library or x.key in conventions.OPTIMIZER_COUNTERS]
+    if not library:  # A tuple's fields have no names.
+        counters = [x for x in counters if x.key in conventions.OPTIMIZER_COUNTERS or x.key == "0"]
     is_in_chain = node.key.isdecimal()
     if is_in_chain and not in_model:  # Elsewhere, optax.ema may average the weights.
         library = library or conventions.OPTAX_EMA.library(node.children)

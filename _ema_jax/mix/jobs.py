@@ -1,7 +1,11 @@
 """Cutting a leaf into jobs, and running them within a budget of memory."""
 
+import contextlib
 import ctypes
+import functools
 import math
+import os
+import pathlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -10,7 +14,6 @@ from typing import NamedTuple
 import numpy as np
 
 from _ema_jax.io import bucket
-from _ema_jax.io.threads import usable_cores
 from _ema_jax.mix.leaves import ArrayType, Leaf
 from _ema_jax.mix.slices import Shape, fitted
 from _ema_jax.text import Progress
@@ -116,6 +119,18 @@ class Job(NamedTuple):
     memory: int  # At its peak, in bytes. A job that is over the budget runs alone.
     chunk_bytes: int  # One stored chunk of each input.
     output_bytes: int
+
+
+@functools.cache
+def usable_cores() -> int:
+    """The cores that this process may use, which under Slurm or Docker are not the machine's."""
+    cores = os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
+    with contextlib.suppress(OSError, ValueError):  # There is no quota, or it is "max".
+        quota, period = map(int, pathlib.Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
 
 
 def run_jobs(

@@ -2,22 +2,21 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
 from _ema_jax.dtypes import DType, decoded, dtype_of
-from _ema_jax.io.locations import Location
-from _ema_jax.mix.slices import Shape, Slice, fitted, index_of, shape_of, tiles, whole
-from _ema_jax.paths import Path
+from _ema_jax.mix.slices import Shape, Slice, fitted, index_of, tiles, whole
 
 _COMPARED_AT_ONCE = 1 << 22  # Elements.
 _SAMPLED_LEAVES = 8
 _SAMPLED_VALUES = 1 << 14
 
 
-class ArrayType(NamedTuple):
+@dataclasses.dataclass(slots=True, eq=False)  # A hundred inputs may have millions of leaves.
+class ArrayType:
     shape: Shape
     dtype: DType
 
@@ -30,13 +29,11 @@ class ArrayType(NamedTuple):
         return self.size * self.dtype.itemsize
 
 
-class Leaf:
-    """A stored array. A subclass gives its `shape` and `dtype`, and defines `read_many`."""
+class Leaf(ArrayType):
+    """A stored array. A subclass defines `read_many`."""
 
-    __slots__ = ()  # A hundred inputs may have millions of leaves among them.
+    __slots__ = ()
 
-    shape: Any
-    dtype: Any  # A DType.
     chunk: Any = None  # The shape of the blocks that can only be decoded whole, if it has such.
 
     def read(self, part: Slice | None = None) -> np.ndarray:
@@ -46,14 +43,9 @@ class Leaf:
 
     def sample(self, count: int) -> np.ndarray:
         """Up to `count` of a floating leaf's first values, flat and in double precision."""
-        (values,) = self.read_many(
-            [(self, tuple(map(range, map(min, fitted(self.shape, count), self.shape))))]
-        )
+        corner = tuple(map(min, fitted(self.shape, count), self.shape))
+        (values,) = self.read_many([(self, whole(corner))])
         return decoded(values.ravel()).astype(complex if self.dtype.kind == "c" else float)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @classmethod
     def read_many(cls, requests: Sequence[tuple[Any, Slice]]) -> list[np.ndarray]:
@@ -72,41 +64,30 @@ def read_together(requests: Sequence[tuple[Leaf, Slice]]) -> list[np.ndarray]:
     return [arrays[index] for index in range(len(requests))]
 
 
-class InMemory(Leaf):
-    __slots__ = ("array", "dtype", "shape")
+@dataclasses.dataclass(slots=True, eq=False)
+class Indexed(Leaf):
+    """An array whose slices gain nothing from being read together."""
 
-    def __init__(self, array: Any) -> None:
-        self.array = np.asarray(array)
-        self.shape = self.array.shape
-        self.dtype = dtype_of(self.array.dtype)
-
-    @classmethod
-    def read_many(cls, requests: Sequence[tuple[Any, Slice]]) -> list[np.ndarray]:
-        return [
-            leaf.array[index_of(part)].astype(leaf.dtype.numpy).view(leaf.dtype.carrier)
-            for leaf, part in requests
-        ]
-
-
-class Zeros(Leaf):
-    __slots__ = ("dtype", "shape")
-
-    def __init__(self, like: Leaf) -> None:
-        self.shape = like.shape
-        self.dtype = like.dtype
+    read_slice: Callable[[Slice], np.ndarray]  # Gives a new array, in this machine's byte order.
+    chunk: Any = None
 
     @classmethod
     def read_many(cls, requests: Sequence[tuple[Any, Slice]]) -> list[np.ndarray]:
-        return [np.zeros(shape_of(part), leaf.dtype.carrier) for leaf, part in requests]
+        return [leaf.read_slice(part).view(leaf.dtype.carrier) for leaf, part in requests]
+
+
+def leaf_of(values: Any) -> Leaf:
+    """An array or a number that is in memory."""
+    array = np.asarray(values)
+    dtype = dtype_of(array.dtype)
+    return Indexed(array.shape, dtype, lambda part: array[index_of(part)].astype(dtype.numpy))
 
 
 class Missing(Leaf):
     """An array that was deleted, as moments are to save room. It is an error only if it is used."""
 
-    shape = ()
-    dtype = DType("missing", 0, "V")
-
     def __init__(self, error: Exception) -> None:
+        super().__init__((), DType("missing", 0, "V"))
         self.error = error
 
     @classmethod
@@ -118,9 +99,8 @@ class Bundle(Leaf):
     """Small leaves of one source, flattened and laid end to end. It is only read whole."""
 
     def __init__(self, leaves: list[Leaf]) -> None:
+        super().__init__((sum(leaf.size for leaf in leaves),), leaves[0].dtype)
         self.leaves = leaves
-        self.shape = (sum(leaf.size for leaf in leaves),)
-        self.dtype = leaves[0].dtype
 
     @classmethod
     def read_many(cls, requests: Sequence[tuple["Bundle", Slice]]) -> list[np.ndarray]:
@@ -158,22 +138,3 @@ def relative_distance(pairs: Iterable[tuple[Leaf, Leaf]]) -> float:
     if not squared_norm:
         return math.inf if squared_gap else 0.0
     return math.sqrt(squared_gap / squared_norm)
-
-
-@dataclasses.dataclass(frozen=True)
-class Source:
-    """One input of a mix.
-
-    Attributes:
-        path: Where it is stored, for messages.
-        leaves: Its arrays, by their paths in the result.
-        masked: The paths that a mask left out of it.
-        is_trained_part: Whether it holds only what an optimizer saw.
-        check_unchanged: Raises if what was read may be of more than one version.
-    """
-
-    path: Location
-    leaves: Mapping[Path, Leaf]
-    masked: Collection[Path] = ()
-    is_trained_part: bool = False
-    check_unchanged: Callable[[], None] = dataclasses.field(default=lambda: None)

@@ -9,12 +9,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from _ema_jax.dtypes import BFLOAT16, DType, decoded
+from _ema_jax.io.bucket import each_of
 from _ema_jax.io.drafts import Share
-from _ema_jax.io.locations import is_remote
-from _ema_jax.io.threads import each_of
+from _ema_jax.io.locations import Location, is_remote
 from _ema_jax.mix.bfloat16 import MOST_INPUTS
 from _ema_jax.mix.jobs import Cutting, Job, cut, run_jobs
-from _ema_jax.mix.leaves import ArrayType, Bundle, Leaf, Source, read_together
+from _ema_jax.mix.leaves import ArrayType, Bundle, Leaf, read_together
 from _ema_jax.mix.slices import (
     Shape,
     Slice,
@@ -35,6 +35,25 @@ Sink: TypeAlias = Callable[[Path, Slice, list[np.ndarray]], None]  # An array fo
 SMALL = 1 << 15  # Elements. Such leaves are summed in bundles, so neighbours share a request.
 _BUNDLE_ELEMENTS = 1 << 18
 _BUNDLE_LEAVES = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """One input of a mix.
+
+    Attributes:
+        path: Where it is stored, for messages.
+        leaves: Its arrays, by their paths in the result.
+        masked: The paths that a mask left out of it.
+        is_trained_part: Whether it holds only what an optimizer saw.
+        check_unchanged: Raises if what was read may be of more than one version.
+    """
+
+    path: Location
+    leaves: Mapping[Path, Leaf]
+    masked: Collection[Path] = ()
+    is_trained_part: bool = False
+    check_unchanged: Callable[[], None] = dataclasses.field(default=lambda: None)
 
 
 class NotFinite(ValueError):
@@ -73,8 +92,8 @@ class Mix:
             share. Otherwise they are all from after a run diverged.
         variances: The leaves that negative coefficients must not push below zero.
         progress: Counts the bytes of the result.
-        shared_non_finite: Filled in by `run`, for each piece that has some: its leaf, and how many
-            NaNs and how many positive infinities all the sources share.
+        diverged: Filled in by `run`, for each piece in which all the sources share NaN or +inf: its
+            leaf, and how many. -inf does not count, since attention masks hold it.
     """
 
     sources: Sequence[Source]
@@ -85,9 +104,7 @@ class Mix:
     earliest: Callable[[], Source] | None = None
     variances: Collection[Path] = ()
     progress: Progress = dataclasses.field(default_factory=Progress, init=False)
-    shared_non_finite: list[tuple[Path, int, int]] = dataclasses.field(
-        default_factory=list, init=False
-    )
+    diverged: list[tuple[Path, int]] = dataclasses.field(default_factory=list, init=False)
 
     @property
     def last(self) -> Source:
@@ -135,15 +152,15 @@ class Mix:
         return path not in self.copied and self.types[path].dtype.is_floating
 
     def warn_of_divergence(self) -> None:
-        """Call it after the last `run`. A few shared NaNs may be placeholders, but not most."""
-        nans: Counter[Path] = Counter()
-        for path, count, _ in self.shared_non_finite:
-            nans[path] += count
-        diverged = [path for path, count in nans.items() if 2 * count > self.types[path].size]
-        if diverged:
+        """Call it after the last `run`. A few such values may be placeholders, but not most."""
+        counts: Counter[Path] = Counter()
+        for path, count in self.diverged:
+            counts[path] += count
+        paths = [path for path, count in counts.items() if 2 * count > self.types[path].size]
+        if paths:
             warn(
-                f"{some_names(diverged)} is NaN in every input, and so in the average, as after a "
-                "diverged run. Choose earlier checkpoints, as with --until."
+                f"{some_names(paths)} is NaN or infinite in every input, and so in the average, as "
+                "after a diverged run. Choose earlier checkpoints, as with --until."
             )
 
     def check_unchanged(self) -> None:
@@ -305,7 +322,8 @@ class Mix:
         non_finite = ~np.isfinite(values)
         if not self.is_summed(path) or not non_finite.any():
             return
-        self.shared_non_finite.append((path, np.isnan(values).sum(), (values == np.inf).sum()))
+        if count := int(np.count_nonzero(non_finite & (values != -np.inf))):
+            self.diverged.append((path, count))
         earliest = self.earliest and self.earliest().leaves.get(path)
         if earliest and np.isfinite(earliest.read(part)[non_finite]).any():
             raise NotFinite(path, self.types[path].dtype, self._terms(path).sources[-1])

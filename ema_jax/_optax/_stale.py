@@ -7,7 +7,6 @@ for whatever a checkpoint lacks. See its `orbax_transforms` in
 https://github.com/google/flax/blob/main/flax/training/checkpoints.py.
 """
 
-import math
 from typing import Any
 
 import jax
@@ -22,6 +21,9 @@ from _ema_jax.chains import (
     is_average,
     stale_warning,
 )
+from _ema_jax.dtypes import dtype_of
+from _ema_jax.mix.leaves import Indexed, Leaf, relative_distance
+from _ema_jax.mix.slices import Slice, index_of
 from _ema_jax.paths import PyTree
 from _ema_jax.text import warn
 from ema_jax._base._arguments import ARRAY_TYPES
@@ -33,10 +35,6 @@ from ema_jax._state import ParamsEmaState
 # and its sign turns this check off. Checkpoints store it.
 RATE_WHEN_SET = -0.0
 
-# The distance is estimated from a few of the largest leaves that are quick to fetch.
-_SAMPLED_LEAVES = 8
-_LARGEST_SAMPLED = 2**22  # Elements.
-
 
 def warn_if_stale(run: PyTree, state: ParamsEmaState, params: PyTree, step: Any = 0) -> None:
     """Warns if the average is too far from the weights for its age.
@@ -47,13 +45,18 @@ def warn_if_stale(run: PyTree, state: ParamsEmaState, params: PyTree, step: Any 
     if age is None:
         return
     run_steps = _optimizer_steps(run, step)
-    if run_steps == 0:
-        if age == 0:
-            _warn_if_weights_were_replaced(state, params)
-    elif (allowed := allowed_distance(age, run_steps)) is not None:
-        squared_gap, squared_norm = _sampled_distance(state.ema_params, params)
-        if squared_gap > allowed**2 * squared_norm:
-            warn(stale_warning(age, run_steps))
+    allowed = allowed_distance(age, run_steps)
+    if allowed is not None and _distance(state.ema_params, params) > allowed:
+        warn(stale_warning(age, run_steps))
+    elif age == run_steps == 0 and _distance(state.ema_params, params) > ROUNDING:
+        warn(
+            "The average has taken no step, but differs from the weights. If you loaded them after "
+            "making the optimizer's state, the average still holds the initial weights. Restart it "
+            "after loading, with ema_jax.set_ema(opt_state, params, step=0), TrainState.set_ema or "
+            "ema_jax.nnx.restart(model, optimizer, step=0). Or pass start_step=1 to ema, and read "
+            "the average only after the first step. If it is as you mean it, pass "
+            "check_order=False."
+        )
 
 
 def warn_if_step_kept_stale(
@@ -79,19 +82,6 @@ def _age_to_check(state: ParamsEmaState) -> int | None:
     return _read_counter(state.ema_step)
 
 
-def _warn_if_weights_were_replaced(state: ParamsEmaState, params: PyTree) -> None:
-    squared_gap, squared_norm = _sampled_distance(state.ema_params, params)
-    if squared_gap > ROUNDING**2 * squared_norm:
-        warn(
-            "The average has taken no step, but differs from the weights. If you loaded them after "
-            "making the optimizer's state, the average still holds the initial weights. Restart it "
-            "after loading, with ema_jax.set_ema(opt_state, params, step=0), TrainState.set_ema or "
-            "ema_jax.nnx.restart(model, optimizer, step=0). Or pass start_step=1 to ema, and read "
-            "the average only after the first step. If it is as you mean it, pass "
-            "check_order=False."
-        )
-
-
 def _optimizer_steps(run: PyTree, step: Any) -> int:
     """The steps that the run has taken, by the highest of its counters."""
     # Under optax.MultiSteps, `step` and any count outside the wrapper count mini-steps.
@@ -100,28 +90,23 @@ def _optimizer_steps(run: PyTree, step: Any) -> int:
     return max([_read_counter(step) or 0, *_read_counts(run, "count")])
 
 
-def _sampled_distance(average: PyTree, params: PyTree) -> tuple[float, float]:
-    """The squared norms of `average - params` and of `params`, over some leaves' finite values."""
+def _distance(average: PyTree, params: PyTree) -> float:
+    """`relative_distance`, which fetches only the leaves that it samples."""
+
+    def as_leaf(array: Any, dtype: Any) -> Leaf:
+        def read(part: Slice) -> np.ndarray:  # The weights are rounded as their average is.
+            return np.array(array)[index_of(part)].astype(dtype)
+
+        return Indexed(np.shape(array), dtype_of(dtype), read)
+
     live = by_path(params)
-    candidates = [
-        (leaf, live[path])
-        for path, leaf in by_path(average).items()
-        if path in live and is_averaged(leaf.dtype) and math.prod(leaf.shape) <= _LARGEST_SAMPLED
-    ]
-    candidates.sort(key=lambda pair: math.prod(pair[0].shape))
-    squared_gap = 0.0
-    squared_norm = 0.0
-    for pair in candidates[-_SAMPLED_LEAVES:]:
-        averaged, weights = map(_read_leaf, pair)
-        if averaged is None or weights is None or averaged.shape != weights.shape:
-            continue
-        finite = np.isfinite(averaged) & np.isfinite(weights)
-        # Rounded as the average is, then widened to a type that holds real and complex leaves.
-        weights = weights[finite].astype(averaged.dtype).astype(complex)
-        averaged = averaged[finite].astype(complex)
-        squared_gap += float((abs(averaged - weights) ** 2).sum())
-        squared_norm += float((abs(weights) ** 2).sum())
-    return squared_gap, squared_norm
+    pairs = []
+    for path, leaf in by_path(average).items():
+        weights: Any = live.get(path)
+        is_readable = _is_readable(leaf) and _is_readable(weights)
+        if is_readable and is_averaged(leaf.dtype) and leaf.shape == np.shape(weights):
+            pairs.append((as_leaf(leaf, leaf.dtype), as_leaf(weights, leaf.dtype)))
+    return relative_distance(pairs)
 
 
 def _read_counts(tree: PyTree, field: str) -> list[int]:
@@ -144,14 +129,12 @@ def _read_counts(tree: PyTree, field: str) -> list[int]:
 
 def _read_counter(counter: Any) -> Any:
     """A counter as a Python number, or None if it cannot be read."""
-    array = _read_leaf(counter)
-    if array is None or not array.size:
+    if not _is_readable(counter) or not np.size(counter):
         return None
-    return array.flat[0].item()
+    return np.array(counter).flat[0].item()
 
 
-def _read_leaf(leaf: Any) -> np.ndarray | None:
-    """The leaf in NumPy. None if it has no value yet, or reading it would need other processes."""
-    if isinstance(leaf, Tracer) or not isinstance(leaf, ARRAY_TYPES) or has_shards_elsewhere(leaf):
-        return None
-    return np.array(leaf)
+def _is_readable(leaf: Any) -> bool:
+    """False if it has no value yet, or reading it would need other processes."""
+    is_array = isinstance(leaf, ARRAY_TYPES) and not isinstance(leaf, Tracer)
+    return is_array and not has_shards_elsewhere(leaf)

@@ -9,8 +9,8 @@ import numpy as np
 
 from _ema_jax.checkpoints import open_checkpoint
 from _ema_jax.io.locations import PathLike, file_prefix, location
-from _ema_jax.mix.leaves import Leaf, Source
-from _ema_jax.mix.mix import Mix
+from _ema_jax.mix.leaves import Leaf
+from _ema_jax.mix.mix import Mix, Source
 from _ema_jax.paths import Path, PyTree
 from _ema_jax.write import write_models
 from ema_jax._base._arguments import refuse_replicated

@@ -12,8 +12,8 @@ from jax.core import Tracer
 from _ema_jax import conventions
 from _ema_jax.checkpoints import Model
 from _ema_jax.dtypes import FLOAT32, dtype_of
-from _ema_jax.mix.leaves import Leaf, Source
-from _ema_jax.mix.mix import Mix
+from _ema_jax.mix.leaves import Leaf
+from _ema_jax.mix.mix import Mix, Source
 from _ema_jax.mix.slices import Shape, Slice
 from _ema_jax.paths import Path, PyTree, name_of, nested, some_names, unwrapped_path
 from _ema_jax.recipe import Exclude
@@ -41,10 +41,10 @@ def restrict_to(like: PyTree, model: Model) -> Model:
     if like is None:
         return model
     home = model.home
-    if home is not None and not home.stored.has_names:
+    if home is not None and not home.stored.format.has_names:
         return _named_after(like, model)
     names = {name_of(path) for path in by_path(like)}
-    is_taken_whole = home is not None and home.stored.is_one_model
+    is_taken_whole = home is not None and home.stored.format.is_one_model
     keys = {path[0] for path in model.leaves if path and path[0] in conventions.WEIGHTS}
     for key in () if is_taken_whole else sorted(keys, reverse=True):
         weights = {path[1:]: path for path in model.leaves if path[:1] == (key,)}

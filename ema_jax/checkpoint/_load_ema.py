@@ -117,10 +117,7 @@ def _own_model(checkpoint: Checkpoint, average: Copy, collections: bool) -> Mode
     model = checkpoint.view({path: array.stored_path for path, array in arrays.items()})
     if weights is None:
         return dataclasses.replace(model, masked=masked_paths(average))
-    own = {array.stored_path for array in average.arrays.values()}
-    return model.replaced(
-        {raw: x for raw, x in average.stand_ins.items() if collections or x in own}
-    )
+    return model.replaced(average.stand_ins if collections else average.own_stand_ins)
 
 
 def _statistics_of(average: Copy) -> Branch | None:

@@ -11,11 +11,11 @@ from tqdm import tqdm
 from _ema_jax.checkpoints import Model, open_checkpoints
 from _ema_jax.checks import check
 from _ema_jax.checks.products import check_products
-from _ema_jax.dtypes import DType, decoded
+from _ema_jax.dtypes import DType, decoded, dtype_of
 from _ema_jax.io.locations import PathLike
-from _ema_jax.mix.leaves import InMemory, Source
-from _ema_jax.mix.mix import Mix
-from _ema_jax.mix.slices import index_of
+from _ema_jax.mix.leaves import Indexed, Leaf
+from _ema_jax.mix.mix import Mix, Source
+from _ema_jax.mix.slices import Slice, index_of
 from _ema_jax.paths import Path, PyTree
 from _ema_jax.planning import plan
 from ema_jax._base._arguments import one_number, sign_of_mode
@@ -101,8 +101,6 @@ class _RunningSum:
             for path, leaf in first.leaves.items()
             if leaf.dtype.is_floating
         }
-        leaves = {path: InMemory(total) for path, total in self._totals.items()}
-        self._source = Source(first.path, leaves)
         self.add(first)
 
     def add(self, model: Model) -> None:
@@ -117,6 +115,14 @@ class _RunningSum:
         self._count += 1
 
     def mean_with(self, model: Model, dtypes: Mapping[Path, DType]) -> PyTree:
+        """A mix keeps a value that its sources share, so it is given a mean, and not a sum."""
+
+        def mean_of(total: np.ndarray) -> Leaf:
+            def read(part: Slice) -> np.ndarray:
+                return np.asarray(total[index_of(part)] / self._count)
+
+            return Indexed(total.shape, dtype_of(total.dtype), read)
+
+        members = Source(model.path, {path: mean_of(total) for path, total in self._totals.items()})
         share = 1 / (self._count + 1)
-        mix = Mix([self._source, model], [[share, share]], dtypes)
-        return next(read_trees(mix, self._like))
+        return next(read_trees(Mix([members, model], [[1 - share, share]], dtypes), self._like))

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from _ema_jax.mix.leaves import InMemory, Leaf, Source
-from _ema_jax.mix.mix import Mix
+from _ema_jax.mix.leaves import Leaf, leaf_of
+from _ema_jax.mix.mix import Mix, Source
 from _ema_jax.mix.slices import Slice, index_of, intersection, shape_of, size_of, whole
 from _ema_jax.paths import Path, PyTree, name_of, nested
 from ema_jax._base._arguments import array_leaf
@@ -29,7 +29,7 @@ def in_memory(tree: PyTree) -> dict[Path, Leaf]:
         if name_of(path) in names:
             raise ValueError(f"Two paths give the key {name_of(path)!r}. Rename one of them.")
         names.add(name_of(path))
-        leaves[path] = InMemory(to_numpy(array_leaf(path, leaf)))
+        leaves[path] = leaf_of(to_numpy(array_leaf(path, leaf)))
         return leaf
 
     map_leaves(collect, tree)

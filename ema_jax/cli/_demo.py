@@ -1,11 +1,10 @@
 """`ema-jax demo`."""
 
 import argparse
-from typing import Any
 
+from _ema_jax.cli.plots import Plot
 from _ema_jax.cli.report import Report
-from _ema_jax.io.commits import replacing
-from _ema_jax.io.locations import Location, is_remote, location
+from _ema_jax.io.locations import is_remote, location
 from _ema_jax.text import printable, require
 from ema_jax._optax._transform import ema
 from ema_jax.cli._example import sgd, train
@@ -20,28 +19,21 @@ def run(arguments: argparse.Namespace) -> Report:
     # Whatever can fail comes before the training: the decay, the extras and the folder.
     average = ema(arguments.decay)
     mnist1d = require("mnist1d.data", "demo")
-    figure = require("matplotlib.figure", "demo").Figure((7, 4), layout="constrained")
     folder = location(arguments.output)
+    plot = Plot(folder / "accuracy.png", "demo")
     if not is_remote(folder):
         folder.mkdir(parents=True, exist_ok=True)
 
     history = train(mnist1d.make_dataset(), sgd(), average, arguments.steps, arguments.seed)
     raw, averaged = history[arguments.steps]
-    path = folder / "accuracy.png"
-    _plot(figure, history, path)
+    plot.axes.plot(list(history), list(history.values()), label=["raw weights", "averaged weights"])
+    plot.axes.set(title="A CNN on MNIST-1D", xlabel="step", ylabel="test accuracy (%)")
+    plot.axes.legend()
+    plot.save()
     lines = [
         f"Test accuracy after {arguments.steps:,} steps",
         f"  raw weights       {raw:.1f}%",
         f"  averaged weights  {averaged:.1f}%",
-        printable(f"Wrote {path}"),
+        printable(f"Wrote {plot.path}"),
     ]
     return Report({}, lines)
-
-
-def _plot(figure: Any, history: dict[int, list[float]], path: Location) -> None:
-    ax = figure.subplots()
-    ax.plot(list(history), list(history.values()), label=["raw weights", "averaged weights"])
-    ax.set(title="A CNN on MNIST-1D", xlabel="step", ylabel="test accuracy (%)")
-    ax.legend()
-    with replacing(path) as (draft,):
-        figure.savefig(draft, dpi=120)

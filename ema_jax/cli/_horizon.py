@@ -7,10 +7,8 @@ import math
 import jax
 import numpy as np
 
+from _ema_jax.cli.plots import Plot
 from _ema_jax.cli.report import Report
-from _ema_jax.io.commits import replacing
-from _ema_jax.io.locations import Location, location
-from _ema_jax.text import require
 from ema_jax import schedules
 from ema_jax.schedules import resolve, run_length
 
@@ -26,7 +24,7 @@ def run(arguments: argparse.Namespace) -> Report:
     schedule = resolve(schedule, start_step=arguments.start_step, stride=arguments.every)
     horizon = schedules.horizon(schedule, steps)
     if arguments.plot:
-        _plot(schedule, steps, location(arguments.plot))
+        _plot(schedule, steps, Plot(arguments.plot))
 
     half_life = f"{horizon.half_life:,.0f} steps"
     if math.isinf(horizon.half_life):
@@ -64,9 +62,8 @@ def chosen_schedule(arguments: argparse.Namespace, steps: int) -> schedules.Sche
         raise ValueError(f"--schedule is not JSON ({error}). An example: '{example}'") from None
 
 
-def _plot(schedule: schedules.Schedule, steps: int, path: Location) -> None:
+def _plot(schedule: schedules.Schedule, steps: int, plot: Plot) -> None:
     """Draws each step's share of the average."""
-    figure = require("matplotlib.figure", "plot").Figure((7, 3.5), layout="constrained")
     all_shares = schedules.step_weights(schedule, steps)
     initial_share = all_shares[0]
     shares = all_shares[1:]
@@ -76,13 +73,12 @@ def _plot(schedule: schedules.Schedule, steps: int, path: Location) -> None:
     share_per_bar = np.add.reduceat(shares, edges[:-1])
     steps_per_bar = np.diff(edges)
 
-    ax = figure.subplots()
+    ax = plot.axes
     ax.stairs(share_per_bar / steps_per_bar, edges, fill=True)
     ax.set(xlabel="step", ylabel="share of the average, per step", xlim=(first, steps))
     title = f"{schedule}\nthe initial weights hold {initial_share:.1%}"
     ax.set_title(title, fontsize=10, wrap=True)
-    with replacing(path) as (draft,):
-        figure.savefig(draft, dpi=120, format=path.suffix[1:] or "png")
+    plot.save()
 
 
 def _first_step_to_show(shares: np.ndarray) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from _ema_jax.checks import check
-from _ema_jax.cli.arguments import processes_from, request_from
+from _ema_jax.cli.arguments import carry_out, request_from
 from _ema_jax.cli.report import Report, decision_lines, recipe_report, snapshot_fields
 from _ema_jax.dtypes import dtype_of
 from _ema_jax.io.locations import Location
@@ -20,8 +20,7 @@ from _ema_jax.mix.mix import Mix
 from _ema_jax.outputs import output_for
 from _ema_jax.paths import some_names
 from _ema_jax.recipe import Recipe
-from _ema_jax.text import printable
-from _ema_jax.write import write
+from _ema_jax.text import printable, some_of, warn
 from ema_jax.cli._horizon import chosen_schedule
 from ema_jax.posthoc import VERSION, Flat, mix_of, open_run, plans, read_manifest, saved_steps
 from ema_jax.schedules import from_config, to_config
@@ -55,9 +54,8 @@ def run(arguments: argparse.Namespace) -> Report | None:
         }
         return check(dataclasses.replace(recipe, mix=mix, metadata=metadata, summary=summary))
 
-    with processes_from(arguments) as processes:
-        recipe = prepare() if arguments.dry_run else write(prepare, processes)
-    if recipe is None:  # The first process reports.
+    recipe = carry_out(prepare, arguments)
+    if recipe is None:
         return None
     facts = recipe.summary["rebuild"]
     error = float(recipe.metadata["error"])
@@ -84,6 +82,11 @@ def _all_tracked(texts: list[str]) -> Any:
     values = [_tracked(text) for text in texts]
     if all(isinstance(value, dict) for value in values):
         return {name: each for value in values for name, each in value.items()} or None
+    if ignored := texts[:-1]:
+        warn(
+            f"--tracked {some_of(ignored)} is ignored, and the last one used. To give several, "
+            "name each average, as in --tracked PATH=DECAY."
+        )
     return values[-1]
 
 

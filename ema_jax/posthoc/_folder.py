@@ -21,9 +21,10 @@ from _ema_jax import conventions
 from _ema_jax.formats import ORBAX
 from _ema_jax.io import bucket
 from _ema_jax.io.commits import in_writing_order, remove, write_text
-from _ema_jax.io.listing import Folder, exists, file_at, read_json
+from _ema_jax.io.files import check_version, parsing
+from _ema_jax.io.listing import Folder, exists, read_json
 from _ema_jax.io.locations import Location, PathLike, absolute, is_remote, location
-from _ema_jax.mix.leaves import Source
+from _ema_jax.mix.mix import Source
 from _ema_jax.paths import Path
 from ema_jax.schedules import Schedule, from_config, to_config
 
@@ -76,24 +77,15 @@ def read_manifest(folder: Location) -> Manifest:
     file = folder / MANIFEST
     if not exists(file):
         raise FileNotFoundError(f"{folder} has no {MANIFEST}. Give a posthoc.Tracker's folder.")
-    text = file_at(file).whole.read()
-    try:
-        content = json.loads(text)
-        if content["version"] == VERSION:
-            return Manifest(
-                tuple(map(from_config, content["schedules"])),
-                {
-                    tuple(leaf["path"]): (tuple(leaf["shape"]), jnp.dtype(leaf["dtype"]))
-                    for leaf in content["leaves"]
-                },
-                tuple(map(tuple, content["left_out"])),
-            )
-    except (ValueError, LookupError, TypeError) as error:
-        raise ValueError(f"{file} is damaged ({error!r}). Restore it from a copy.") from None
-    raise ValueError(
-        f"{file} has format version {content['version']!r}, and this ema-jax reads version "
-        f"{VERSION}. Upgrade ema-jax."
-    )
+    with parsing(file):
+        content = read_json(file)
+        check_version(file, content, VERSION)
+        leaves = {
+            tuple(leaf["path"]): (tuple(leaf["shape"]), jnp.dtype(leaf["dtype"]))
+            for leaf in content["leaves"]
+        }
+        schedules = tuple(map(from_config, content["schedules"]))
+        return Manifest(schedules, leaves, tuple(map(tuple, content["left_out"])))
 
 
 def snapshot_path(folder: Location, step: int) -> Location:

@@ -12,7 +12,7 @@ import numpy as np
 from _ema_jax.chains import with_name
 from _ema_jax.checkpoints import Checkpoint, Model
 from _ema_jax.layout.labels import Copy
-from _ema_jax.mix.leaves import Source
+from _ema_jax.mix.mix import Source
 from _ema_jax.paths import name_of
 from _ema_jax.stored_averages import (
     all_averages,
@@ -236,7 +236,6 @@ def _remembered(schedule: Schedule, since: int, step: int) -> float:
 
 def _source(raw: Model, average: Copy) -> Source:
     """The average by the paths of the raw weights. Statistics are rebuilt from the raw ones."""
-    own = {array.stored_path for array in average.arrays.values()}
     stored = raw.checkpoint.stored.leaves
-    pairs = [(x, copy) for x, copy in average.stand_ins.items() if x in raw.paths and copy in own]
-    return Source(raw.path, {raw.paths[x]: stored[copy] for x, copy in pairs})
+    pairs = average.own_stand_ins.items()
+    return Source(raw.path, {raw.paths[x]: stored[copy] for x, copy in pairs if x in raw.paths})

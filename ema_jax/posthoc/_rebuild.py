@@ -1,5 +1,6 @@
 """Mixing a run's snapshots into the weights of another average."""
 
+import dataclasses
 import functools
 import json
 import math
@@ -11,8 +12,7 @@ import numpy as np
 
 from _ema_jax.dtypes import at_least_float32
 from _ema_jax.io.locations import PathLike
-from _ema_jax.mix.leaves import Source
-from _ema_jax.mix.mix import Mix
+from _ema_jax.mix.mix import Mix, Source
 from _ema_jax.paths import PyTree, prefixes, some_names
 from _ema_jax.recipe import Request, variances_in
 from _ema_jax.text import warn
@@ -100,9 +100,11 @@ def warn_of_unstored_leaves(run: Run, like: PyTree) -> None:
         )
 
 
-class Plan(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
     """How to rebuild one target."""
 
+    target: Schedule
     row: np.ndarray  # A coefficient for each snapshot.
     raw_row: np.ndarray  # The same from raw weights alone, for what a stored average lacks.
     error: float
@@ -133,7 +135,7 @@ def plans(run: Run, targets: Iterable[Schedule]) -> list[Plan]:
         stated = error
         if probe and run.foreign:
             error = max(error, _error_of_unknown_start(run, target, fit, from_raw, probe, noise))
-        result.append(Plan(fit.coefficients, from_raw.coefficients, error))
+        result.append(Plan(target, fit.coefficients, from_raw.coefficients, error))
         if error > max(2 * stated, _NOTABLE) or error > _fit.REACH >= stated:
             problems.append(_unknown_start_warning(run, target, stated, error))
         elif error > _fit.REACH:

@@ -12,7 +12,7 @@ from _ema_jax.checks import check
 from _ema_jax.dtypes import DType, dtype_of
 from _ema_jax.io.listing import exists, is_folder
 from _ema_jax.io.locations import Location, PathLike
-from _ema_jax.mix.leaves import Source
+from _ema_jax.mix.mix import Source
 from _ema_jax.paths import PyTree
 from _ema_jax.planning import plan
 from _ema_jax.recipe import Recipe, Request
@@ -78,8 +78,8 @@ def open_run(
 
 def _ordinary_run(paths: dict[int, Location], tracked: Tracked, request: Request) -> Run:
     # The coefficients are not known yet, so this checks that any of them could be summed.
-    recipe = plan(open_checkpoints(paths.values()), [0] * (len(paths) - 1) + [1], request)
-    recipe = check(dataclasses.replace(recipe, known_steps=list(paths)))
+    only_the_last = [0] * (len(paths) - 1) + [1]
+    recipe = check(plan(open_checkpoints(paths.values()), only_the_last, request, paths))
     found, has_gaps, foreign = snapshots_in(dict(zip(paths, recipe.models, strict=True)), tracked)
     sources = [source for _, source in found]
     return Run(

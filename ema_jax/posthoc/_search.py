@@ -9,14 +9,13 @@ import logging
 import math
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
 
 from _ema_jax.line_search import LineSearch
 from _ema_jax.text import warn
 from ema_jax.posthoc._fit import OUT_OF_REACH, REACH, out_of_reach
 from ema_jax.posthoc._rebuild import Plan, plans
 from ema_jax.posthoc._runs import Run
-from ema_jax.schedules import Schedule, constant, horizon, power
+from ema_jax.schedules import constant, horizon, power
 
 MAX_EVALUATIONS = 12
 _FINE_EVALUATIONS = 6  # Three rounds of two.
@@ -31,14 +30,7 @@ _WIDEST = 0.28  # The plain mean of the whole run has a width of 0.289.
 _logger = logging.getLogger("ema_jax")
 
 
-class Candidate(NamedTuple):
-    """An average that the search may score."""
-
-    schedule: Schedule
-    plan: Plan
-
-
-def search(run: Run, losses_of: Callable[[list[Candidate]], list[float]]) -> list[Candidate]:
+def search(run: Run, losses_of: Callable[[list[Plan]], list[float]]) -> list[Plan]:
     """Looks for the average with the lowest loss.
 
     Args:
@@ -70,7 +62,7 @@ def search(run: Run, losses_of: Callable[[list[Candidate]], list[float]]) -> lis
     return raw + [usable[index] for index in sorted(losses)]
 
 
-def _candidates(run: Run) -> tuple[list[Candidate], list[Candidate]]:
+def _candidates(run: Run) -> tuple[list[Plan], list[Plan]]:
     """The last raw weights, if they are stored, and the power averages from narrow to wide."""
     if run.step == 0 or len(run.snapshots) == 1:
         raise ValueError(
@@ -90,7 +82,7 @@ def _candidates(run: Run) -> tuple[list[Candidate], list[Candidate]]:
     with warnings.catch_warnings():
         # The caller asked for none of these by name, and those out of reach are dropped.
         warnings.filterwarnings("ignore", f".*{OUT_OF_REACH}")
-        candidates = list(map(Candidate, schedules, plans(run, schedules)))
+        candidates = plans(run, schedules)
     return candidates[: len(raw_schedules)], candidates[len(raw_schedules) :]
 
 
@@ -105,36 +97,33 @@ def _widths_from(narrowest: float) -> list[float]:
     return widths
 
 
-def _keep_within_reach(run: Run, averages: list[Candidate]) -> list[Candidate]:
+def _keep_within_reach(run: Run, averages: list[Plan]) -> list[Plan]:
     """The averages within reach. If none is, those nearest to it, with a warning."""
-    within_reach = [average for average in averages if average.plan.error <= REACH]
+    within_reach = [average for average in averages if average.error <= REACH]
     if within_reach:
         return within_reach
-    nearest = min(averages, key=lambda average: average.plan.error)
+    nearest = min(averages, key=lambda average: average.error)
     warn(
         'No power average is within reach, so "auto" searches the nearest ones. Each score is '
         "that of the rebuilt weights, which only roughly follow their schedule. "
         + _why_out_of_reach(run, nearest)
     )
-    return [average for average in averages if average.plan.error <= 2 * nearest.plan.error]
+    return [average for average in averages if average.error <= 2 * nearest.error]
 
 
-def _log_if_at_the_edge(
-    run: Run, best: Candidate, usable: list[Candidate], averages: list[Candidate]
-) -> None:
+def _log_if_at_the_edge(run: Run, best: Plan, usable: list[Plan], averages: list[Plan]) -> None:
     """Says so if the next width, which might be better still, could not be rebuilt."""
-    position = [average.schedule for average in averages].index(best.schedule)
-    searched = {average.schedule for average in usable}
+    position = averages.index(best)
     for neighbour in averages[max(position - 1, 0) : position + 2]:
-        if neighbour.schedule not in searched:
+        if neighbour not in usable:
             _logger.warning(
                 "The best average, %s, is at the edge of the search, so a better one may lie "
                 "beyond it. %s",
-                best.schedule,
+                best.target,
                 _why_out_of_reach(run, neighbour),
             )
             return
 
 
-def _why_out_of_reach(run: Run, average: Candidate) -> str:
-    return out_of_reach(run.snapshots, (average.schedule, run.step), average.plan.error)
+def _why_out_of_reach(run: Run, average: Plan) -> str:
+    return out_of_reach(run.snapshots, (average.target, run.step), average.error)

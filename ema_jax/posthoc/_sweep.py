@@ -15,19 +15,11 @@ from ema_jax.checkpoint import read_trees
 from ema_jax.posthoc._fit import REACH
 from ema_jax.posthoc._ordinary import Tracked
 from ema_jax.posthoc._rebuild import Plan, mix_of, plans, warn_of_unstored_leaves
-from ema_jax.posthoc._runs import Run, open_run
-from ema_jax.posthoc._search import MAX_EVALUATIONS, Candidate, search
-from ema_jax.schedules import Decay, Schedule, horizon, resolve
+from ema_jax.posthoc._runs import open_run
+from ema_jax.posthoc._search import MAX_EVALUATIONS, search
+from ema_jax.schedules import Decay, horizon, resolve
 
 _Metrics: TypeAlias = dict[str, float]  # The metric that ranks is first.
-
-
-class _Trial(NamedTuple):
-    """One call of `evaluate`."""
-
-    target: Decay
-    error: float
-    metrics: _Metrics
 
 
 class _Ranking(NamedTuple):
@@ -162,27 +154,28 @@ def sweep(
     bytes_per_target = max(8 * run.weights, 1)
     per_reading = max(int(positive("max_bytes", max_bytes) // bytes_per_target), 1)
     total = MAX_EVALUATIONS if given is None else len(given)
+    metrics: dict[Plan, _Metrics] = {}
 
     with tqdm(desc="Evaluating", total=total, unit="target") as bar:
 
-        def metrics_of(planned: list[Plan]) -> list[_Metrics]:
-            rows = []
+        def losses_of(planned: list[Plan]) -> list[float]:
             for start in range(0, len(planned), per_reading):
-                trees = read_trees(mix_of(run, planned[start : start + per_reading]), like)
+                batch = planned[start : start + per_reading]
                 # `map` drops each tree before the next one is put on the devices.
-                for result in map(evaluate, trees):
-                    rows.append(_as_metrics(result, metric))
+                results = map(evaluate, read_trees(mix_of(run, batch), like))
+                for plan, result in zip(batch, results, strict=True):
+                    metrics[plan] = _as_metrics(result, metric)
                     bar.update()
-            return rows
+            return [sign * next(iter(metrics[plan].values())) for plan in planned]
 
         if given is None:
-            trials = _search_trials(run, metrics_of, sign)
-            bar.total = len(trials)  # The search may end early.
+            scored = search(run, losses_of)
+            bar.total = len(scored)  # The search may end early.
         else:
-            planned = plans(run, map(resolve, given))
-            errors = [plan.error for plan in planned]
-            trials = list(map(_Trial, given, errors, metrics_of(planned)))
-    return _rank(trials, sign, run.step)
+            scored = plans(run, map(resolve, given))
+            losses_of(scored)
+    trials = {plan: metrics[plan] for plan in scored}
+    return _rank(given or [plan.target for plan in scored], trials, sign, run.step)
 
 
 def _given_targets(targets: Iterable[Decay] | str) -> list[Decay] | None:
@@ -197,36 +190,19 @@ def _given_targets(targets: Iterable[Decay] | str) -> list[Decay] | None:
     return given
 
 
-def _search_trials(
-    run: Run, metrics_of: Callable[[list[Plan]], list[_Metrics]], sign: int
-) -> list[_Trial]:
-    """Runs the search, which sees one loss for each candidate, and keeps all of their metrics."""
-    metrics: dict[Schedule, _Metrics] = {}
-
-    def losses_of(candidates: list[Candidate]) -> list[float]:
-        rows = metrics_of([candidate.plan for candidate in candidates])
-        for candidate, row in zip(candidates, rows, strict=True):
-            metrics[candidate.schedule] = row
-        return [sign * next(iter(row.values())) for row in rows]
-
-    scored = search(run, losses_of)
-    return [_Trial(schedule, plan.error, metrics[schedule]) for schedule, plan in scored]
-
-
-def _rank(trials: list[_Trial], sign: int, step: int) -> Sweep:
+def _rank(targets: list[Decay], trials: dict[Plan, _Metrics], sign: int, step: int) -> Sweep:
     """The result of these trials. A metric that some trial lacks is NaN there."""
-    names = dict.fromkeys(name for trial in trials for name in trial.metrics)
+    names = dict.fromkeys(name for row in trials.values() for name in row)
     metrics = {}
     for name in names:
-        metrics[name] = np.array([trial.metrics.get(name, np.nan) for trial in trials])
+        metrics[name] = np.array([row.get(name, np.nan) for row in trials.values()])
     scores = next(iter(metrics.values()))
     if np.isnan(scores).all():
         raise ValueError(
             "`evaluate` gave NaN for every target. Check `evaluate`, and whether the run had "
             "diverged by its last snapshot."
         )
-    targets = [trial.target for trial in trials]
-    errors = np.array([trial.error for trial in trials])
+    errors = np.array([plan.error for plan in trials])
     best = targets[np.nanargmin(sign * scores)]
     result = Sweep(targets, scores, errors, best, step)
     vars(result)["metrics"] = metrics  # Not a sixth field, since callers unpack five.

@@ -88,7 +88,8 @@ def test_memory_does_not_grow_with_the_files():
         tracemalloc.stop()
         return result
 
-    assert peak(20) < peak(2) + 100_000
+    # Each file's listing takes about 5 kB. One more array in memory would take 400 kB.
+    assert peak(20) < peak(2) + 200_000
 
 
 @pytest.mark.parametrize(

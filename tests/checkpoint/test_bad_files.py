@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 import tensorstore
 from flax import serialization
+from safetensors import safe_open
 
 from _ema_jax.formats import safetensors
 from _ema_jax.io import archives
@@ -259,3 +260,19 @@ def test_tensors_of_less_than_a_byte_are_copied(code, size):
         checkpoint.write_average("out", ["a", "c"])
     with pytest.raises(ValueError, match="cannot hold 'q'"):
         checkpoint.write_average("out.msgpack", ["a", "b"])
+
+
+def test_metadata_that_is_not_text_becomes_text():
+    tensor = {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}
+    header = json.dumps({"__metadata__": {"step": 5}, "w": tensor}).encode()
+    pathlib.Path("a").write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
+    checkpoint.write_average("out.safetensors", ["a"])
+    with safe_open("out.safetensors", "numpy") as file:
+        assert file.metadata()["step"] == "5"
+
+
+@pytest.mark.parametrize("target", ["nowhere", "latest"])
+def test_a_link_that_leads_nowhere_is_no_part_of_a_run(target):
+    checkpoint.save("run/step_1.safetensors", {"w": np.ones(1)})
+    os.symlink(target, "run/latest")
+    assert list(checkpoint.steps("run")) == [1]

@@ -16,8 +16,8 @@ from _ema_jax.dtypes import dtype_of
 from _ema_jax.io.bucket import IN_FLIGHT
 from _ema_jax.io.drafts import Share
 from _ema_jax.mix import jobs, mix
-from _ema_jax.mix.leaves import ArrayType, Leaf, Source
-from _ema_jax.mix.mix import Mix
+from _ema_jax.mix.leaves import ArrayType, Leaf
+from _ema_jax.mix.mix import Mix, Source
 from _ema_jax.mix.slices import index_of, whole
 from _ema_jax.text import Progress
 from ema_jax.checkpoint._trees import read_tree
@@ -34,9 +34,8 @@ def tiny_pieces(monkeypatch):
 
 
 class Counting(Leaf):
-    shape, dtype = VALUES.shape, dtype_of(VALUES.dtype)
-
     def __init__(self, chunk=None):
+        super().__init__(VALUES.shape, dtype_of(VALUES.dtype))
         self.chunk, self.decoded = chunk, []
 
     @classmethod

@@ -110,7 +110,8 @@ def test_masked_leaves_come_from_the_item_beside(tmp_path):
     with ocp.CheckpointManager(tmp_path) as manager:
         manager.save(2, args=ocp.args.Composite(**items))
     for like in (None, make_state().params):
-        chex.assert_trees_all_equal(load_ema(tmp_path, like), state.ema_params)
+        for path in (tmp_path, tmp_path / "2" / "opt_state"):
+            chex.assert_trees_all_equal(load_ema(path, like), state.ema_params)
 
 
 @pytest.mark.parametrize("make", [nnx.Optimizer, ema_jax.nnx.Optimizer])
@@ -228,3 +229,33 @@ def test_naming_an_item_protects_the_other_steps(tmp_path):
         checkpoint.write_average(
             tmp_path / "mine_1/default/_METADATA", [tmp_path / "mine_2/default"]
         )
+
+
+def test_an_item_may_start_with_the_name_that_orbax_gave_the_tree(tmp_path):
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(1, args=ocp.args.StandardSave({"a": {"w": np.ones(2)}, "b": np.zeros(1)}))
+    for item in ("a", "default/a"):
+        chex.assert_trees_all_equal(checkpoint.load(tmp_path / "1", item=item), {"w": np.ones(2)})
+
+
+def test_a_deleted_array_is_an_error_only_where_it_is_used(tmp_path):
+    tree = {"params": {"w": np.ones(2)}, "opt_state": {"mu": {"w": np.zeros(2)}}}
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)) as checkpointer:
+        checkpointer.save(tmp_path / "c", tree)
+    shutil.rmtree(tmp_path / "c/opt_state.mu.w")
+    chex.assert_trees_all_equal(checkpoint.load("c"), tree["params"])
+    with pytest.raises(ValueError, match="the array opt_state.mu.w is missing"):
+        checkpoint.load("c", item="opt_state")
+
+
+def test_an_output_names_no_path_of_the_trainers(tmp_path):
+    """Orbax writes the path that it saved to into each commit file."""
+    items = dict(state=ocp.args.StandardSave({"w": np.ones(2)}), notes=ocp.args.JsonSave({"a": 1}))
+    with ocp.CheckpointManager(tmp_path / "run") as manager:
+        manager.save(1, args=ocp.args.Composite(**items))
+    marks = [f"{folder}/commit_success.txt" for folder in (".", "state", "notes")]
+    for mark in marks:
+        (tmp_path / "run/1" / mark).write_text(f"Checkpoint commit was successful to {tmp_path}")
+    checkpoint.write_average("out", ["run/1"], format="same")
+    for mark in marks:
+        assert (tmp_path / "out" / mark).read_text() == "Checkpoint commit was successful"

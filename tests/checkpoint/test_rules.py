@@ -5,6 +5,7 @@ import json
 import warnings
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,7 +22,6 @@ from tests import test_nnx
 from tests.checkpoint.test_folders import contents, pair
 from tests.checkpoint.test_orbax import saved
 from tests.checkpoint.test_whole import same, write
-from tests.reference import needs
 
 
 def layer(n, size=3):
@@ -61,6 +61,31 @@ QUIET = {
         "params": net(m),
         "camera_optimizer": {"pose": np.full(6, m, "f4")},
         "camera_opt": adam(n, lambda x: {"pose": np.full(6, x, "f4")}),
+    },
+    "the same, beside a layer called model": lambda m, n: {
+        "params": {
+            "model": net(m),
+            "opt": layer(m, 7),
+            "inner": {"model": layer(m), "optimizer": net(m)},
+        },
+        "opt_state": {"count": n},
+    },
+    "a layer called master": lambda m, n: {
+        "params": {"master": net(m)},
+        "opt_state": adam(n, lambda x: {"master": net(x)}),
+    },
+    "a counter and moments in a tuple": lambda m, n: {
+        "0": net(m),
+        "1": {"0": n, "1": net(-n), "2": net(-n)},
+    },
+    "a rate that optax injects": lambda m, n: {
+        "net": net(m),
+        "tx": {"count": n, "hyperparams": {"learning_rate": scalar(n)}},
+    },
+    "Haiku's state": lambda m, n: {
+        "params": net(m),
+        "state": {"norm": {"average": np.full(5, m, "f4"), "scale": scalar(m)}},
+        "step": n,
     },
     "heads named as moments are": lambda m, n: {
         "params": {"a": net(m), "b": {"mu": net(m), "nu": net(m)}}
@@ -172,14 +197,27 @@ def test_every_optimizer_of_optax_is_copied():
                 found = same(lambda n, nest=nest: nest(net(n), filled(n)))
             is_right = jax.tree.all(jax.tree.map(np.array_equal, found, nest(net(2), filled(3))))
             # optax.ema alone, under no optimizer's name, may as well be an average of the weights.
-            is_ambiguous = name == "ema" and nesting == "any name"
-            assert is_right or is_ambiguous, (name, nesting)
+            is_doubted = any("may as well average the updates" in str(w.message) for w in caught)
+            assert is_right != is_doubted, (name, nesting)
+            assert is_doubted == (name == "ema" and nesting == "any name")
             assert nesting in ("a tuple", "any name") or "schedule_free" in name or not caught, (
                 name,
                 nesting,
             )
         tested.add(name)
     assert len(tested) > 60 and {"lion", "lbfgs", "sam", "muon", "partition", "lookahead"} <= tested
+
+
+@pytest.mark.parametrize("flag", ["--ema", "--item=model_ema"])
+def test_a_dot_in_a_key_makes_no_branch(flag, capsys):
+    for n in (1, 3):
+        save_file({"model.w": scalar(n), "model_ema.w": scalar(10 * n)}, f"{n}.safetensors")
+    command = ["average", "1.safetensors", "3.safetensors", "-o", "out.safetensors"]
+    assert main([*command, flag]) == 1
+    way_out = f"'model_ema.w', makes no branch. Drop {flag.partition('=')[0]}"
+    assert way_out in capsys.readouterr().err
+    assert main(command) == 0
+    assert load_file("out.safetensors") == {"model.w": 2, "model_ema.w": 20}
 
 
 def test_no_optimizer_is_put_into_a_file_of_one_model():
@@ -232,11 +270,81 @@ def test_include_overrules_any_role_and_exclude_wins():
         ),
         ({"net": net(1), "g_opt_state": {"flat": np.ones(9)}}, "'g_opt_state' is copied"),
         ({"params": net(1), "opt_state": {"polyak_average": net(1.1)}}, "is taken for an average"),
+        ({"params": net(1), "opt_state": {"master": np.ones(18)}}, "'opt_state/master' is copied"),
+        ({"params": net(1), "x": {"count": 1, "ema": net(0)}}, "'x/ema'.*average the updates"),
+        ({"params": net(1), "m": net(9), "step": 1}, "'m' mirrors the weights, and is averaged"),
+        ({"params": net(1), "grad_sum": net(9), "step": 1}, "'grad_sum' mirrors the weights"),
+        ({"params": net(1), "state": {"replay": np.ones(9)}, "step": 1}, "'state' lies in a train"),
+        ({"params": net(1), "replay": np.ones(9), "env_steps": 1}, "'replay' lies in a train"),
+        (
+            {"params": net(1), "log_temp": scalar(1), "alpha_opt": adam(1, scalar)},
+            "'log_temp' is copied.*'alpha_opt' may train it",
+        ),
     ],
 )
 def test_a_guess_says_what_it_did(tree, message):
     with pytest.warns(UserWarning, match=message):
         same(lambda n: tree)
+
+
+@pytest.mark.parametrize(("first", "warns"), [("opt_state.0.mu", True), ("opt.decoder", False)])
+def test_moments_among_dotted_keys_are_a_doubt(doubts, first, warns):
+    for n in (1, 3):
+        save_file(
+            dict.fromkeys(["params.w", f"{first}.w"], np.full(2, n, "f4")), f"{n}.safetensors"
+        )
+    assert main("average . --all -o out".split()) == 0
+    assert [f"'{first}.w' may be optimizer state" in text for text in doubts] == [True] * warns
+    doubts.clear()
+    assert main(f"average . --all -o out --exclude {first}.*".split()) == 0
+    assert [x[0] for x in load_file("out").values()] == [3, 2]
+
+
+def test_moments_after_an_equinox_model_are_a_doubt():
+    model = eqx.nn.MLP(2, 2, 3, 1, key=jax.random.key(0))
+    eqx.tree_serialise_leaves("twins.eqx", (model, 7, model))
+    checkpoint.write_average("out.eqx", ["twins.eqx"] * 2)
+    state = optax.adam(0.1).init(eqx.filter(model, eqx.is_array))
+    eqx.tree_serialise_leaves("run.eqx", (model, state))
+    with pytest.warns(UserWarning, match="may be optimizer state"):
+        checkpoint.write_average("out.eqx", ["run.eqx"] * 2)
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [(jnp.bfloat16, 20), (np.float32, 2)])
+def test_a_copy_beside_the_weights_is_their_master_only_if_it_is_wider(dtype, expected):
+    def make(n):
+        params = jax.tree.map(lambda x: x.astype(dtype), net(n))
+        return {"params": params, "copy": net(n), "ema_params": net(10 * n), "step": n}
+
+    assert main(["average", *write(make), "--ema", "--format=same", "-o", "out"]) == 0
+    chex.assert_trees_all_equal(checkpoint.load("out", item="copy"), net(expected))
+
+
+def test_a_buffer_that_is_excluded_is_not_cast():
+    found = same(
+        lambda n: with_buffer(n, n, 1000.125), mask=select(exclude="replay"), dtype="bfloat16"
+    )
+    assert found["params"]["head"]["bias"].dtype == jnp.bfloat16
+    np.testing.assert_array_equal(
+        found["replay"]["obs"], np.full((5, 2), 1000.125, "f4"), strict=True
+    )
+
+
+def test_optaxs_ema_near_the_weights_is_their_average():
+    def make(m, n):
+        return {"params": net(m), "shadow": {"count": n, "ema": net(0.75 * m)}}
+
+    chex.assert_trees_all_equal(same(lambda n: make(n, n)), make(2, 3))
+
+
+@pytest.mark.parametrize("branch", ["params", "ema_params"])
+def test_with_ema_the_weights_and_their_average_are_excluded_together(branch):
+    paths = write(lambda n: {"params": net(n), "ema_params": net(10 * n), "step": n})
+    flags = ["--ema", "--format=same", f"--exclude={branch}/head", "-o", "out"]
+    assert main(["average", *paths, *flags]) == 0
+    for item in ("params", "ema_params"):
+        found = checkpoint.load("out", item=item)
+        chex.assert_trees_all_equal(found, {"dense": layer(20), "head": layer(30, 4)})
 
 
 def test_a_master_copy_follows_its_weights():
@@ -334,73 +442,6 @@ def test_an_average_that_is_mostly_its_start(capsys, doubts, rate, average, warn
     doubts.clear()
 
 
-def keras_run(optimizer, suffix):
-    import keras
-
-    class DistanceMetrics(keras.layers.Dense):
-        pass
-
-    norm = keras.layers.BatchNormalization
-    layers = [keras.layers.Dense(4), norm(), norm(), keras.layers.Dense(4), DistanceMetrics(2)]
-    model = keras.Sequential([keras.Input((4,)), *layers])
-    model.compile(optimizer, "mse", metrics=["mae"])
-    x = np.random.default_rng(0).normal(size=(8, 4))
-    history = []
-
-    def save(step, _):
-        model.save(f"{step}.keras") if suffix == ".keras" else model.save_weights(f"{step}{suffix}")
-        history.append([[x.numpy() for x in each] for each in (model.weights, optimizer.variables)])
-
-    callback = keras.callbacks.LambdaCallback(on_epoch_end=save)
-    model.fit(x, x[:, :2], batch_size=2, epochs=2, callbacks=[callback], verbose=0)
-    return model, history
-
-
-@pytest.mark.parametrize(
-    ("use_ema", "suffix"), [(True, ".weights.h5"), (False, ".weights.h5"), (True, ".keras")]
-)
-def test_keras_layers_and_the_average_of_use_ema(use_ema, suffix):
-    import keras
-
-    optimizer = keras.optimizers.Adam(0.01, use_ema=use_ema, ema_momentum=0.8)
-    model, ((weights, slots), (last_weights, last_slots)) = keras_run(optimizer, suffix)
-    is_average = [variable.name.endswith("average") for variable in optimizer.variables]
-    assert main(f"average . --all -o mean{suffix}".split()) == 0
-    model.load_weights(f"mean{suffix}")
-    chex.assert_trees_all_close(
-        model.get_weights(), [(a + b) / 2 for a, b in zip(weights, last_weights, strict=True)]
-    )
-    for variable, first, last, is_mean in zip(
-        optimizer.variables, slots, last_slots, is_average, strict=True
-    ):
-        np.testing.assert_array_equal(variable.numpy(), (first + last) / 2 if is_mean else last)
-
-    assert main(f"average 1{suffix} --ema -o ema{suffix}".split()) == (0 if use_ema else 1)
-    if use_ema:
-        model.load_weights(f"ema{suffix}")
-        expected = [x for x, is_mean in zip(last_slots, is_average, strict=True) if is_mean]
-        chex.assert_trees_all_equal([x.numpy() for x in model.trainable_variables], expected)
-
-
-@pytest.mark.slow
-def test_use_ema_in_kerass_orbax_checkpoints(tmp_path):
-    needs("keras", "3.14")
-    needs("orbax.checkpoint", "0.12")
-    import keras
-
-    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
-    model.compile(keras.optimizers.Adam(use_ema=True), "mse")
-    model.fit(
-        np.eye(4, 3),
-        np.eye(4, 2),
-        epochs=2,
-        callbacks=[keras.callbacks.OrbaxCheckpoint(str(tmp_path / "run"))],
-        verbose=0,
-    )
-    expected = [x.numpy() for x in model.optimizer.variables if x.name.endswith("average")]
-    chex.assert_trees_all_equal(jax.tree.leaves(checkpoint.load_ema("run")), expected[::-1])
-
-
 def test_only_a_files_exact_name_drops_it():
     kept = dict.fromkeys(("sampler.py", "scheduler.json", "optimizer.md", "scaler_1.txt"), "x")
     paths = pair(
@@ -451,10 +492,20 @@ def test_a_cast_and_a_leaf_that_is_wider_than_its_model(format):
 
 
 @pytest.mark.parametrize("steps", [(1, 3), (1,)])
-def test_a_run_that_diverged_before_its_first_input(steps):
-    paths = write(lambda n: {"params": net(np.nan), "step": n}, *steps)
-    with pytest.warns(UserWarning, match="is NaN in every input.*--until"):
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_run_that_diverged_before_its_first_input(steps, value):
+    paths = write(lambda n: {"params": net(value), "step": n}, *steps)
+    with pytest.warns(UserWarning, match="is NaN or infinite in every input.*--until"):
         checkpoint.write_average("out", paths, format="same")
+
+
+def test_a_mask_and_a_few_placeholders_are_no_divergence():
+    shared = {
+        "mask": np.triu(np.full((3, 9), -np.inf, np.float32)),
+        "limits": np.float32([np.inf, np.nan, 1, 2, 3]),
+    }
+    paths = write(lambda n: {"params": shared, "step": n}, 1, 3)
+    np.testing.assert_equal(jax.device_get(checkpoint.average(paths)), shared)
 
 
 def test_the_groups_hold_every_leaf_once(capsys):

@@ -197,3 +197,20 @@ def test_a_forgotten_slash_is_pointed_out(tmp_path, capsys):
     checkpoint.save(tmp_path / "a/model.safetensors", {"w": np.ones(2)})
     assert main(["average", str(tmp_path / "a"), "-o", str(tmp_path / "model")]) == 0
     assert f"For a folder with the config, use {tmp_path}/model/" in capsys.readouterr().out
+
+
+def test_a_run_with_no_flag_is_told_so_once(gpt2, capsys, doubts):
+    assert main("average run -o out/".split()) == 1
+    assert (capsys.readouterr().err.count("--last"), doubts) == (1, [])
+    checkpoint.save("run/model.safetensors", {"w": np.ones(1)})  # The trainer's final model.
+    assert main("average run -o out/".split()) == 0
+    assert "choose some with --last or --all" in doubts.pop()
+
+
+def test_force_spares_an_output_that_holds_an_input(capsys):
+    first, _ = pair(lambda n: {"model.safetensors": n, "config.json": {}})
+    assert main(["average", first, "-o", "out/"]) == 0
+    before = files_of("out")
+    assert main("average out/model.safetensors -o out/ --force".split()) == 1
+    assert "holds an input" in capsys.readouterr().err
+    assert files_of("out") == before

@@ -224,6 +224,19 @@ def test_a_stray_safetensors_file_hides_no_step(tmp_path, capsys):
         ("stage1_step10000 stage2_step2000", "several series"),
         ("cfg0_step100 cfg1_step150", "several series"),
         ("lr0.1_step100 lr0.01_step200", "several series"),
+        ("lr1e-3_step100 lr1e-4_step150", "several series"),
+        ("step100_lr1e-3 step200_lr1e-4", [100, 200]),
+        ("loss0.5_step100 loss0.4_step200", [100, 200]),
+        ("ep1-ba100 ep2-ba200", [100, 200]),
+        ("epoch1_batch100 epoch2_batch200", [100, 200]),
+        ("batch32_step100 batch32_step200", [100, 200]),
+        ("batch100 batch200", [100, 200]),
+        (
+            "epoch=0-step=0 epoch=0-step=100 epoch=1-step=200 epoch=49-step=5000",
+            [0, 100, 200, 5000],
+        ),
+        ("epoch1_step1 epoch1_step99 epoch2_step100 epoch50_step4999", [1, 99, 100, 4999]),
+        ("step99_batch799 step199_batch1599", [99, 199]),
         ("pretrain_step100 pretrain_step200 finetune_step50", "several series"),
         ("meanflow_100 meanflow_200 dit_100 dit_200", "several series"),
         ("epoch1_step500 epoch2_step100", "unclear"),
@@ -246,6 +259,12 @@ def test_a_run_differs_only_in_progress_and_metrics(names, steps):
         ("m_1.npz m_2.npz gpt2.safetensors", "gpt2.safetensors passed over", [1, 2]),
         ("mean_teacher_1.npz mean_teacher_2.npz t5.safetensors", "t5.safetensors passed", [1, 2]),
         ("m_3_1500.npz m_4_2000.npz", "differ in several numbers", [1500, 2000]),
+        ("wd0.1_step1.npz wd0.01_step2.npz", "may be a setting of several", [1, 2]),
+        ("batch32_step1.npz batch64_step2.npz", "may be a setting of several", [1, 2]),
+        ("batch32_epoch1.npz batch64_epoch2.npz", "may be a setting of several", [32, 64]),
+        ("epochs10_step100.npz epochs20_step150.npz", "not rise at one pace", [100, 150]),
+        ("step100_epochs10.npz step150_epochs20.npz", "not rise at one pace", [100, 150]),
+        ("steps1000_step100.npz steps2000_step150.npz", "not rise at one pace", [1000, 2000]),
         ("exp1.npz exp2.npz", "may be separate runs", [1, 2]),
     ],
 )
@@ -289,8 +308,9 @@ def test_a_restarted_transformers_run(tmp_path, doubts):
     file.write_text(file.read_text().replace('"loss": -9', '"loss": -8'))
     with pytest.warns(UserWarning, match="checkpoint-30 and .*31 are of different runs.*--until"):
         checkpoint.steps(".")
-    assert main("average . --all -o out".split()) == 0
-    assert "loss at step 9 of -9 and of -8" in doubts.pop()
+    for flag in ("--all", "--last=1"):
+        assert main(["average", ".", flag, "-o", "out"]) == 0
+        assert "loss at step 9 of -9 and of -8" in doubts.pop()
     assert main("average . --until 30 -o out".split()) == 0
 
 

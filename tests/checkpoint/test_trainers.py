@@ -102,8 +102,8 @@ def test_openpis_ema_has_no_such_name_so_the_user_names_it(capsys):
     assert main([*command, "--item=params/params"]) == 0
     ema = restored(TRAINERS / "openpi/40/params")["params"]
     chex.assert_trees_all_equal(restored("out/train_state")["params"], ema)
-    with pytest.warns(UserWarning, match="Only 'params' is taken, and not 'train_state/params'"):
-        checkpoint.write_average("one.safetensors", [TRAINERS / "openpi/40"])
+    assert main(["average", str(TRAINERS / "openpi/40"), "-o", "one.safetensors"]) == 0
+    assert "For the raw weights, use --item train_state/params." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -223,9 +223,7 @@ def test_levanters_database():
     "trainer", ["maxtext", "tunix", "openpi", "big_vision", "levanter", "levanter_ocdbt"]
 )
 def test_a_known_trainer_raises_no_doubt(capsys, trainer):
-    commands = [["inspect"], ["average", "--all", "--format=same", "--dry-run"]]
-    if trainer != "openpi":  # It has two models, and only its user knows which to serve.
-        commands.append(["average", "--all", "--dry-run"])
-    for command in commands:
+    dry_run = ["average", "--all", "--dry-run"]
+    for command in (["inspect"], dry_run, [*dry_run, "--format=same"]):
         assert main([*command, str(TRAINERS / trainer), "--json"]) == 0
         assert json.loads(capsys.readouterr().out)["doubts"] == []

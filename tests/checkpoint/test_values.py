@@ -145,6 +145,11 @@ def test_integers_under_one_scale_are_refused_too():
         (("q.lora_B.weight", "q.lora_A.weight"), [(1, 1), (1, 1)]),
         (("q.lora_B.weight", "q.lora_A.weight"), [(90, 4), (4, 200)]),
         (("q/lora_a", "q/lora_b"), [(3, 20, 2), (3, 2, 30)]),
+        (
+            ("q.lora_up.weight", "q.lora_down.weight"),
+            [(8, 2, 1, 1), (2, 5, 3, 3)],
+        ),  # A convolution.
+        (("q.lora_B.weight", "q.lora_A.weight"), [(4, 90), (200, 4)]),  # Both transposed.
     ],
 )
 def test_lora_factors(names, shapes):
@@ -197,3 +202,23 @@ def test_a_mean_of_bfloat16_has_the_bits_of_a_sum_in_float64(monkeypatch, count)
     total = functools.reduce(np.add, arrays.astype(np.float64))
     expected = (total * (1 / count)).astype(np.float32).astype(jnp.bfloat16)
     np.testing.assert_array_equal(averaged(*arrays).view(np.uint16), expected.view(np.uint16))
+
+
+def test_more_small_leaves_than_one_bundle_holds():
+    first = {f"w{n}": np.float32([n, -n]) for n in range(1100)}
+    mean = checkpoint.average(files(first, {name: 3 * x for name, x in first.items()}))
+    assert {name: x.tolist() for name, x in mean.items()} == {
+        name: (2 * x).tolist() for name, x in first.items()
+    }
+
+
+def test_a_soup_scores_the_mean_where_a_model_equals_the_members_sum():
+    seen = []
+
+    def evaluate(params):
+        seen.append(params["w"][0])
+        return 0
+
+    result = checkpoint.soup(files(*({"w": np.float64([n])} for n in (0, 1, 1))), evaluate)
+    assert seen[3:] == [1 / 2, pytest.approx(2 / 3)]
+    assert result.params["w"][0] == pytest.approx(2 / 3)

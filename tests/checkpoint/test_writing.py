@@ -20,7 +20,7 @@ from flax import serialization
 
 from _ema_jax import text
 from _ema_jax.checkpoints import open_checkpoint
-from _ema_jax.io import commits, drafts, files, threads
+from _ema_jax.io import commits, drafts, files
 from _ema_jax.mix import jobs
 from _ema_jax.mix.mix import Mix
 from ema_jax import checkpoint, posthoc
@@ -318,7 +318,7 @@ def test_threads_go_by_the_cores_that_the_process_may_use(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3}, raising=False)
     for quota, cores in (("max 100000", 4), ("150000 100000", 2)):
         monkeypatch.setattr(pathlib.Path, "read_text", lambda _, quota=quota: quota)
-        assert threads.usable_cores.__wrapped__() == cores
+        assert jobs.usable_cores.__wrapped__() == cores
 
 
 @pytest.mark.parametrize("output", ["out", "out/"])

@@ -65,3 +65,10 @@ def test_a_young_average_that_is_meant_is_not(stale):
     migrated = ema_jax.TrainState.from_state(old, stale.tx, step=0)
     assert migrated.ema_params["w"][0] == old.params["w"][0]
     assert 14 < stepped(migrated, 3).ema_params["w"][0] < 17
+
+
+@pytest.mark.parametrize("size", [100, 2**22 + 1])
+def test_weights_that_were_loaded_late_show_in_a_model_of_large_leaves(size):
+    opt_state = ema_jax.ema().init({"w": jnp.zeros(size)})
+    with pytest.warns(UserWarning, match="has taken no step, but differs from the weights"):
+        ema_jax.ema_params(opt_state, {"w": jnp.ones(size)})

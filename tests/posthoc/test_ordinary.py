@@ -219,3 +219,35 @@ def test_the_warning_shows_the_flag_for_kauldrons_schedule(tmp_path, doubts):
     (schedule,) = re.findall("--tracked '(.*?)'", doubts.pop())
     assert main([*command, f"--tracked={schedule}"]) == 0
     assert error_of(checkpoint.load(tmp_path / "out")) < 0.05
+
+
+def test_under_multi_steps_the_average_counts_the_steps(tmp_path):
+    """The run's own counter, and so the names, count four mini-steps for each."""
+    (tmp_path / "run").mkdir()
+    for file in record(tmp_path).glob("checkpoint_*"):
+        state = serialization.msgpack_restore(file.read_bytes())
+        state["step"] *= 4
+        (tmp_path / f"run/checkpoint_{state['step']}").write_bytes(serialization.to_bytes(state))
+    params, _ = rebuild(tmp_path / "run", constant(0.97), item="params", tracked=OWN)
+    assert miss(params, constant(0.97)) < 0.03
+
+    state["step"] = 5 * STEPS
+    state["opt_state"]["ema_step"] = np.int32(1)
+    (tmp_path / f"run/checkpoint_{5 * STEPS}").write_bytes(serialization.to_bytes(state))
+    with pytest.raises(ValueError, match="was restarted"):
+        rebuild(tmp_path / "run", constant(0.97), item="params", tracked=OWN)
+
+
+def test_adapters_with_other_scales_are_refused(tmp_path):
+    for step in (1, 2):
+        adapter = {"q.lora_up.weight": np.ones(1), "q.alpha": np.float32(step)}
+        checkpoint.save(tmp_path / f"step_{step}.safetensors", adapter)
+    with pytest.raises(ValueError, match="scale 'q.alpha' is 1.0 in .* but 2.0"):
+        rebuild(tmp_path, uniform())
+
+
+def test_a_bare_decay_among_other_tracked_averages_says_what_is_dropped(tmp_path, doubts):
+    own = '--tracked={"name": "constant", "decay": 0.9}'
+    command = ["rebuild", str(record(tmp_path)), "--sigma-rel=0.2"]
+    assert main([*command, "--tracked=other=0.5", own, "-o", str(tmp_path / "out")]) == 0
+    assert "--tracked other=0.5 is ignored" in doubts.pop()

@@ -340,3 +340,12 @@ def test_bad_input(run, tmp_path):
         with pytest.raises((ValueError, TypeError), match=message):
             call()
     assert not (tmp_path / "new").exists()
+
+
+def test_a_dry_run_shows_the_snapshots_and_the_leaves(run, capsys):
+    flags = "--sigma-rel=0.07 --dry-run --json --leaves"
+    assert main(["rebuild", str(run[0]), *flags.split()]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["step"], found["inputs"][-1]["step"]) == (STEPS, STEPS)
+    assert sum(each["weight"] for each in found["inputs"]) == pytest.approx(1)
+    assert {x["path"]: x["bytes"] for x in found["leaves"]} == {"frozen/m": 8, "w": 2000}

@@ -194,17 +194,17 @@ def test_bad_input(checkpoints, tmp_path):
 @pytest.mark.parametrize("count", [1, 2, 7, 20, 33, 90])
 def test_the_search_keeps_its_budget_wherever_the_best_lies(monkeypatch, count, has_raw):
     """Of up to 33 widths it finds the best, and of more it comes within two."""
-    plan = Plan(np.ones(1), np.ones(1), 0.0)
-    averages = [_search.Candidate(power(0.003 * (1 + i)), plan) for i in range(count)]
-    raw = [_search.Candidate(RAW, plan)] * has_raw
+    fit = np.ones(1), np.ones(1), 0.0
+    averages = [Plan(power(0.003 * (1 + i)), *fit) for i in range(count)]
+    raw = [Plan(RAW, *fit)] * has_raw
     monkeypatch.setattr(_search, "_candidates", lambda run: (raw, averages))
-    places = {RAW: -1000} | {each.schedule: i for i, each in enumerate(averages)}
+    places = {RAW: -1000} | {each.target: i for i, each in enumerate(averages)}
 
     for best, slope_above in itertools.product(range(count), [0.1, 1, 10]):
         tried = []
 
         def losses_of(candidates, best=best, slope_above=slope_above, tried=tried):
-            offsets = [places[each.schedule] - best for each in candidates]
+            offsets = [places[each.target] - best for each in candidates]
             tried.extend(offsets)
             return [max(-offset, slope_above * offset) for offset in offsets]
 
