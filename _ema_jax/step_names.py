@@ -44,6 +44,19 @@ class _Column(NamedTuple):
     is_decimal: bool
     may_be_a_size: bool
 
+    @property
+    def is_count(self) -> bool:
+        return self.kind in ("step", "counter")
+
+    @property
+    def is_unlabelled(self) -> bool:
+        return self.kind in ("plain", "unknown")
+
+    @property
+    def is_fraction(self) -> bool:
+        """False for a decimal that is labelled as progress, such as a time."""
+        return self.is_decimal and self.kind != "progress"
+
 
 class Order(NamedTuple):
     steps: list[StepNumber]  # For each name.
@@ -89,61 +102,76 @@ def read_order(
         is_matched: Whether the user has said that the names are one series.
     """
     columns = _varying_columns(names)
-    unclear = ValueError(
-        f"In {folder}, the order of names such as {' and '.join(names[:2])} is unclear. "
-        "Name the checkpoints, or choose some with --match."
-    )
     step = _step_column(columns, may_be_fractions)
-    labelled = next((x for x in columns if x.kind in ("step", "counter")), None)
-
-    def tells_series_apart(column: _Column) -> bool:
-        if column is step or (step is None and labelled is None and len(columns) == 1):
-            return False
-        if column.kind == "unknown":
-            return labelled is not None and not column.is_decimal
-        return column.kind in ("identity", "replica")
-
-    if len(names) > 1 and not is_matched and (splits := list(filter(tells_series_apart, columns))):
+    is_one_series = is_matched or len(names) == 1
+    if not is_one_series and (splits := _series_columns(columns, step)):
         values = splits[0].values
         other = next(x for x, value in zip(names, values, strict=True) if value != values[0])
         raise several_series(folder, names[0], other, glob_for(names[0], [x.place for x in splits]))
-    if step is None:
-        raise unclear
 
-    doubt = None
-    if step.kind == "identity":
-        doubt = f"Names such as {names[0]} may be separate runs, but are taken for steps of one."
-    counts = [x.place for x in columns if x is step or x.kind in ("step", "counter")]
-    for column in columns:
-        is_fraction = column is not step and column.is_decimal and column.kind != "progress"
-        # As with a rate, one before the step may name a run, and one after it was logged.
-        may_be_a_setting = column.may_be_a_size or (is_fraction and column.kind != "metric")
-        if may_be_a_setting and column.place < max(counts):
-            doubt = (
-                f"Names such as {names[0]} are taken for one run, but differ in a number before "
-                "the step, which may be a setting of several."
-            )
-        if column is step or column.kind == "metric" or is_fraction:
-            continue
-        if column.kind in ("identity", "replica") or (
-            is_matched and labelled and column.kind in ("plain", "unknown")
-        ):
-            continue
-        if not _rise_together(step.values, column.values):
-            raise unclear
-        if column.kind in ("plain", "unknown"):
-            doubt = (
-                f"Names such as {names[0]} differ in several numbers. They are taken for one run, "
-                f"in which that one is step {step.values[0]}."
-            )
-        elif column.kind in ("step", "counter") and not _keeps_pace(step.values, column.values):
-            doubt = (
-                f"Names such as {names[0]} are taken for one run, but their two counts do not rise "
-                "at one pace, so one may be a setting of several."
-            )
-    if doubt is None or is_matched or len(names) == 1:
+    progress = _progress_columns(columns, step)
+    if is_matched and any(column.is_count for column in columns):
+        # A number with no known label may then be the seed that the user matched across.
+        progress = [column for column in progress if not column.is_unlabelled]
+    if step is None or not all(_rise_together(step.values, x.values) for x in progress):
+        raise ValueError(
+            f"In {folder}, the order of names such as {' and '.join(names[:2])} is unclear. "
+            "Name the checkpoints, or choose some with --match."
+        )
+
+    guess = None if is_one_series else _guess_made(columns, step, progress)
+    if guess is None:
         return Order(step.values)
-    return Order(step.values, f"{doubt} Say which entries of {folder} are meant with --match.")
+    doubt = (
+        f"Names such as {names[0]} {guess}. Say which entries of {folder} are meant with --match."
+    )
+    return Order(step.values, doubt)
+
+
+def _series_columns(columns: list[_Column], step: _Column | None) -> list[_Column]:
+    """Those that tell separate runs apart, as a seed does."""
+    if len(columns) == 1:
+        return []
+    has_counts = any(column.is_count for column in columns)
+
+    def names_a_run(column: _Column) -> bool:
+        if column.kind == "unknown":
+            return has_counts and not column.is_decimal
+        return column.kind in ("identity", "replica")
+
+    return [column for column in columns if column is not step and names_a_run(column)]
+
+
+def _progress_columns(columns: list[_Column], step: _Column | None) -> list[_Column]:
+    """Those that must rise with the step, if the names are of one run."""
+    others = (x for x in columns if x is not step and not x.is_fraction)
+    return [x for x in others if x.kind not in ("metric", "identity", "replica")]
+
+
+def _guess_made(columns: list[_Column], step: _Column, progress: list[_Column]) -> str | None:
+    """Why the names may be of several runs, as the end of a sentence about them."""
+    if step.kind == "identity":
+        return "may be separate runs, but are taken for steps of one"
+    if any(column.is_unlabelled for column in progress):
+        return (
+            "differ in several numbers. They are taken for one run, in which that one is step "
+            f"{step.values[0]}"
+        )
+    if any(x.is_count and not _keeps_pace(step.values, x.values) for x in progress):
+        return (
+            "are taken for one run, but their two counts do not rise at one pace, so one may be a "
+            "setting of several"
+        )
+    # As with a rate, a number before the step may name a run, and one after it was logged.
+    last_count = max(x.place for x in columns if x is step or x.is_count)
+    for column in columns:
+        is_unknown_fraction = column is not step and column.is_fraction and column.kind != "metric"
+        if column.place < last_count and (column.may_be_a_size or is_unknown_fraction):
+            return (
+                "are taken for one run, but differ in a number before the step, which may be a "
+                "setting of several"
+            )
+    return None
 
 
 def _varying_columns(names: Sequence[str]) -> list[_Column]:
@@ -161,7 +189,7 @@ def _varying_columns(names: Sequence[str]) -> list[_Column]:
 def _step_column(columns: list[_Column], may_be_fractions: bool) -> _Column | None:
     """The largest column that tells all the names apart, of the first kind that has one."""
     distinct = [column for column in columns if len(set(column.values)) == len(column.values)]
-    plain = [column for column in distinct if column.kind in ("plain", "unknown")]
+    plain = [column for column in distinct if column.is_unlabelled]
     has_labels = any(column.kind == "step" for column in columns)
     kinds = [
         [column for column in distinct if column.kind == "step"],
