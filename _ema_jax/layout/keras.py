@@ -20,7 +20,9 @@ from _ema_jax.paths import name_of
 from _ema_jax.text import some_of
 
 _SAMPLED_VALUES = 1024
-_FARTHEST = 0.8  # Of the weights' norm. Moments lie further from them.
+# Distances from the weights, relative to their norm. Moments are small, so theirs is about 1.
+_FARTHEST = 0.8
+_MAY_BE_AN_AVERAGE = 0.97
 _ALIKE = 1.15  # The largest `_gap` of a variable's own average, however young.
 _MARGIN = 0.15  # A second layer whose gap is within this of the best one's is a close call.
 KERAS_AVERAGE = Reason("the average of Keras's use_ema", "convention")
@@ -82,12 +84,13 @@ def numbered_average(optimizer: Group, model: Branch, weights: Collection[Branch
     layers = map(_variables, model.descendants())
     pairs, close_calls = _pair_up(slots, [x for x in layers if x and x[0] in weights])
     distance = relative_distance((slot.leaf, variable.leaf) for variable, slot in pairs.items())
-    if not slots or not (is_declared or (pairs and distance < _FARTHEST)):
+    if not slots or not (is_declared or (pairs and distance < _MAY_BE_AN_AVERAGE)):
         return None
 
     # The moments that follow are of the same variables, so none may have another weight's shape.
     unaveraged = {x.leaf.shape for x in weights if x.leaf.shape} - {x.leaf.shape for x in pairs}
-    if not pairs or any(slot.leaf.shape in unaveraged for slot in slots):
+    is_whole = pairs and not any(slot.leaf.shape in unaveraged for slot in slots)
+    if not (is_whole and (is_declared or distance < _FARTHEST)):
         if not is_declared and len(pairs) == 1:  # One moment may lie near its weight by chance.
             return None
         optimizer.doubt = (
@@ -129,19 +132,21 @@ def _pair_up(
         # A shape is enough to start a layer, unless the slot may as well be the rate, the first
         # moment, or the current layer's next variable.
         limit = gap(slot, rest[0]) if rest else math.inf
+        may_go_on = limit < math.inf
         first_shape = next(iter(pairs)).leaf.shape if pairs else ()
-        if limit < math.inf or slot.leaf.shape == first_shape:
+        if may_go_on or slot.leaf.shape == first_shape:
             limit = min(limit, _ALIKE if slot.leaf.shape else _ALIKE / 2)
         rivals = [layer for layer in layers if gap(slot, layer[0]) < limit]
         if rivals:
             rest, *others = sorted(rivals, key=functools.partial(layer_gap, index))
             layers.remove(rest)
             best = layer_gap(index, rest)
-            if others and layer_gap(index, others[0]) < best + min(best, _MARGIN):
+            has_a_rival = others and layer_gap(index, others[0]) < best + min(best, _MARGIN)
+            if has_a_rival or (may_go_on and gap(slot, rest[0]) >= 1):  # No nearer than zero is.
                 close_calls.append(repr(name_of(rest[0].path[:-2])))
         elif slot.is_scalar and not pairs:
             continue
-        elif not rest or gap(slot, rest[0]) == math.inf:
+        elif not may_go_on:
             break
         pairs[rest[0]] = slot
         rest = rest[1:]
@@ -157,7 +162,8 @@ def _gap(average: np.ndarray, weights: np.ndarray) -> float:
     distance = np.linalg.norm(average - weights) / max(np.linalg.norm(weights), 1e-30)
     first, second = average - average.mean(), weights - weights.mean()
     norms = np.linalg.norm(first) * np.linalg.norm(second)
-    correlation = np.vdot(first, second).real / norms if norms else 1
+    # Weights that are still one constant, as a frozen norm's are, have a constant average.
+    correlation = np.vdot(first, second).real / norms if norms else not first.any()
     return float(min(distance, 2) + (1 - correlation) / 2)
 
 

@@ -151,6 +151,47 @@ def test_layers_that_values_cannot_tell_apart_are_a_doubt(doubts):
     assert "a close call for 'layers/temperature" in doubts.pop()
 
 
+def with_assigned(layers, weights, averages):
+    """Saves a model whose trainable variables, and their averages, have these values."""
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    model.compile(keras.optimizers.SGD(use_ema=True), "mse")
+    model.optimizer.build(model.trainable_variables)
+    variables = [*model.trainable_variables, *model.optimizer.variables[2:]]
+    for variable, values in zip(variables, [*weights, *averages], strict=True):
+        variable.assign(values)
+    model.save_weights("1.weights.h5")
+    return model
+
+
+KERNEL = np.random.default_rng(0).normal(size=(4, 4)).astype("f4")
+BIAS = np.float32([0.1, -0.1, 0.1, -0.1])
+YOUNG_BIAS = np.float32([1, 1, -1, -1]) / 1000  # Its bias has since moved another way.
+
+
+def test_a_frozen_norm_that_is_still_all_ones_takes_no_average():
+    layers = [Dense(4), keras.layers.BatchNormalization(trainable=False)]
+    model = with_assigned(layers, [KERNEL, BIAS], [KERNEL, YOUNG_BIAS])
+    assert main("average 1.weights.h5 --ema -o out.weights.h5".split()) == 0
+    model.load_weights("out.weights.h5")
+    chex.assert_trees_all_equal(model.get_weights()[1:3], [YOUNG_BIAS, np.ones(4, "f4")])
+
+
+def test_a_frozen_norm_that_fits_by_chance_is_a_doubt(doubts):
+    scale = keras.initializers.Constant(1 - 100 * YOUNG_BIAS[::-1] + BIAS / 2)
+    layers = [Dense(4), keras.layers.BatchNormalization(trainable=False, gamma_initializer=scale)]
+    with_assigned(layers, [KERNEL, BIAS], [KERNEL, YOUNG_BIAS])
+    assert main("average 1.weights.h5 --ema -o out.weights.h5".split()) == 0
+    assert "a close call for 'layers/batch_normalization" in doubts.pop()
+
+
+@pytest.mark.parametrize(("share", "is_a_doubt"), [(0.1, True), (0.01, False)])
+def test_what_lies_between_an_average_and_momentum_is_a_doubt(doubts, share, is_a_doubt):
+    with_assigned([Dense(4)], [KERNEL, BIAS], [share * KERNEL, share * BIAS])
+    assert main("average 1.weights.h5 1.weights.h5 -o out.weights.h5".split()) == 0
+    assert ["seems to hold the average" in text for text in doubts] == [True] * is_a_doubt
+    doubts.clear()
+
+
 def test_an_average_that_cannot_be_paired_is_a_doubt():
     with_young_average(lambda: [Dense(4), Dense(3)])
     with h5py.File("1.weights.h5", "r+") as file:
