@@ -153,15 +153,12 @@ class OrbaxStep(FolderOfFormats):
         return False
 
     def open(self, entry: Folder, *, is_outermost: bool = True) -> Stored:
-        stored = super().open(entry)
+        stored = super().open(entry, is_outermost=is_outermost)
         step_file = stored.side_files.get(_STEP_FILE)
         return dataclasses.replace(stored, read_record=lambda: step_file and _record_in(step_file))
 
     def side_files_for(self, result: Result, template: Stored) -> dict[str, Any]:
-        files: dict[str, Any] = super().side_files_for(result, template) | _COMMITTED
-        if _STEP_FILE in files:
-            files[_STEP_FILE] = _with_record(files[_STEP_FILE].json_object(), result.record)
-        return files
+        return _as_output(super().side_files_for(result, template), result)
 
 
 def _items(step: Folder) -> dict[str, Folder]:
@@ -230,6 +227,14 @@ def _with_record(content: dict[str, Any], record: Mapping[str, Any] | None) -> b
     return json.dumps(content).encode()
 
 
+def _as_output(side_files: Mapping[str, Any], result: Result) -> dict[str, Any]:
+    """A template's side files, with our commit file, and the record in any step file."""
+    files: dict[str, Any] = {**side_files, **_COMMITTED}
+    if _STEP_FILE in files:
+        files[_STEP_FILE] = _with_record(files[_STEP_FILE].json_object(), result.record)
+    return files
+
+
 def _needs_database(names: Mapping[Path, str]) -> bool:
     """A file for each chunk lets processes share the work. OCDBT is for names that no file has."""
     return unfit_for_files(names.values(), _RESERVED) is not None
@@ -239,13 +244,11 @@ def _write_like(draft: Draft, result: Result, template: _Opened) -> None:
     arrays = {path: leaf for path, leaf in template.leaves.items() if isinstance(leaf, ZarrArray)}
     names = {path: array.name for path, array in arrays.items()}
     as_database = _needs_database(names)
-    files: dict[str, Any] = {**template.side_files, **_COMMITTED}
+    files = _as_output(template.side_files, result)
     description = files[_TREE_FILE].json()
     if "use_ocdbt" in description:  # Where it is not stated, Orbax looks for the database.
         description["use_ocdbt"] = as_database
     files[_TREE_FILE] = _with_record(description, None if _STEP_FILE in files else result.record)
-    if _STEP_FILE in files:
-        files[_STEP_FILE] = _with_record(files[_STEP_FILE].json_object(), result.record)
     draft.write_files(files)
     if template.aggregate is not None:
         aggregated = result.branch((), template.aggregate.leaves)
