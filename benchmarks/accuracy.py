@@ -8,7 +8,7 @@ from mnist1d.data import make_dataset
 
 import ema_jax
 from benchmarks.timing import print_machine, print_table
-from ema_jax.cli._example import sgd, train
+from ema_jax.cli.example import sgd, train
 
 STEPS = 4000
 STORAGE = {

@@ -31,7 +31,7 @@ WIDTH, HIDDEN, WORDS = 2048, 5632, 32_000
 LAYERS = {1: 7, 4: 36}  # By a model's size in GB.
 DELAY, BANDWIDTH = 0.05, 100e6  # Seconds a request, and bytes a second on each connection.
 PYTHON = [sys.executable, "-c"]
-OURS = [*PYTHON, "import sys, _ema_jax.cli; sys.exit(_ema_jax.cli.main())"]
+OURS = [*PYTHON, "import sys, ema_jax.cli; sys.exit(ema_jax.cli.main())"]
 BARE = """
 import glob, os
 inputs = [open(name, "rb", 0) for name in glob.glob("hf/*/model.safetensors")]

@@ -15,10 +15,10 @@ import numpy as np
 import optax
 
 import ema_jax
-from _ema_jax import search
 from benchmarks import byte_transformer
 from benchmarks.timing import print_machine, print_table
-from ema_jax.cli import _example
+from ema_jax._files import search
+from ema_jax.cli import example
 
 BUDGETS = 6, 12
 
@@ -34,20 +34,20 @@ def language_model(rate: float, steps: int, seed: int) -> Run:
 
 def classifier(rate: float, steps: int, every: int, seed: int) -> Run:
     data = mnist1d.data.make_dataset()
-    tx = optax.chain(_example.sgd(rate), ema_jax.ema())
-    state = _example.create_state(_example.CNN(), data["x"][:1], tx, seed)
-    step = jax.jit(functools.partial(_example.train_step, axis=None))
+    tx = optax.chain(example.sgd(rate), ema_jax.ema())
+    state = example.create_state(example.CNN(), data["x"][:1], tx, seed)
+    step = jax.jit(functools.partial(example.train_step, axis=None))
     rng = np.random.default_rng(seed)
     weights = {}
     for done in range(1, steps + 1):
-        rows = rng.integers(len(data["x"]), size=_example.BATCH)
+        rows = rng.integers(len(data["x"]), size=example.BATCH)
         state = step(state, data["x"][rows], data["y"][rows])
         if done % every == 0:
             weights[done] = state.variables
 
     @jax.jit
     def loss(variables: Any) -> jax.Array:
-        logits: Any = _example.CNN().apply(variables, data["x_test"])
+        logits: Any = example.CNN().apply(variables, data["x_test"])
         return optax.softmax_cross_entropy_with_integer_labels(logits, data["y_test"]).mean()
 
     return weights, loss

@@ -1,4 +1,4 @@
-"""The states that users store. `_ema_jax.chains` knows them by their fields."""
+"""The states that users store. `_chains` knows them by their fields."""
 
 from collections import OrderedDict
 from typing import Any, NamedTuple
@@ -6,8 +6,12 @@ from typing import Any, NamedTuple
 import jax
 from flax import serialization
 
-from _ema_jax.chains import fields
-from _ema_jax.paths import PyTree
+from ema_jax._chains import fields
+from ema_jax._paths import PyTree
+
+# The rate of an average that was given its values on purpose, until its next update. It equals 0,
+# and only its sign tells it from that of a new average. Checkpoints store it.
+RATE_WHEN_SET = -0.0
 
 
 class ParamsEmaState(NamedTuple):

@@ -14,23 +14,16 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 from jax.typing import ArrayLike
 
-from _ema_jax.paths import PyTree
-from ema_jax._base._arrays import placed_like, scalar_beside
-from ema_jax._base._mask import mask_from_paths
-from ema_jax._base._paths import by_path
-from ema_jax._core._functions import ema_init
-from ema_jax._optax._access import (
-    copy_old_values,
-    find_average,
-    follow,
-    read_state,
-    restart_from,
-    set_ema,
-    substitute_average,
-)
-from ema_jax._optax._migrate import choose_ema_name, migrate_with_names
-from ema_jax._optax._stale import warn_if_stale, warn_if_step_kept_stale
+from ema_jax._collections import copy_old_values, follow
+from ema_jax._devices.placement import placed_like, scalar_beside
+from ema_jax._ema import ema_init
+from ema_jax._lookup import find_average, read_state, substitute_average
+from ema_jax._mask import mask_from_paths
+from ema_jax._migrate.migrate import choose_ema_name, migrate_with_names
+from ema_jax._paths import PyTree
+from ema_jax._restart import restart_from, set_ema
 from ema_jax._state import ParamsEmaState
+from ema_jax._trees import by_path
 
 _logger = logging.getLogger("ema_jax")
 _OWN_FIELD = (
@@ -204,11 +197,6 @@ class TrainState(train_state.TrainState):
             )
         live = {**self.collections, **mutated}
         state = super().apply_gradients(grads=grads, collections=live, **kwargs)
-        if self.check_order:
-            before = read_state(self.opt_state, self.ema_name, check_order=False)
-            after = read_state(state.opt_state, self.ema_name, check_order=False)
-            params = _trained_part(self.params)
-            warn_if_step_kept_stale(self.opt_state, before, after, params, self.step)
         if not self.ema_collections:
             return state
         averages = follow(
@@ -222,14 +210,10 @@ class TrainState(train_state.TrainState):
     @property
     def ema_params(self) -> PyTree:
         """The averaged weights: a drop-in for `params`."""
-        state = self._ema_state()
-        average = state.ema_params
+        average = self._ema_state().ema_params
         if _has_fp8(self.params):
             average = {"params": average, OVERWRITE_WITH_GRADIENT: None}
-        averaged = substitute_average(average, self.params)
-        if self.check_order:
-            warn_if_stale(self.opt_state, state, _trained_part(self.params), self.step)
-        return averaged
+        return substitute_average(average, self.params)
 
     @property
     def variables(self) -> dict[str, PyTree]:

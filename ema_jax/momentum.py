@@ -13,11 +13,11 @@ import optax
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from _ema_jax.paths import PyTree
-from ema_jax._base._arguments import fraction, positive
-from ema_jax._base._arrays import scalar_beside
-from ema_jax._base._paths import join_parts
-from ema_jax._optax._access import restart_from
+from ema_jax._arguments import fraction, positive
+from ema_jax._devices.placement import scalar_beside
+from ema_jax._paths import PyTree
+from ema_jax._restart import restart_from
+from ema_jax._trees import join_parts
 
 __all__ = ["decay_learning_rate", "set_velocities", "sgd", "velocities"]
 

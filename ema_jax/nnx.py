@@ -3,29 +3,31 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import flax
 import jax
 import optax
-from flax import nnx
 from jax.typing import ArrayLike
 
-from _ema_jax.paths import Path, PyTree, unwrapped_path
-from _ema_jax.text import warn
-from ema_jax._base._arrays import fresh_copy, without_gradient
-from ema_jax._base._paths import by_path, is_flax_wrapper, map_leaves, unwrapped
-from ema_jax._core._functions import ema_init
-from ema_jax._optax._access import (
-    copy_old_values,
-    follow,
-    has_ema,
-    read_state,
-    restart_from,
-    set_ema,
-    substitute_average,
-)
-from ema_jax._optax._migrate import choose_ema_name, migrate_with_names
-from ema_jax._optax._stale import warn_if_stale
+from ema_jax import _batch_stats
+from ema_jax._collections import copy_old_values, follow
+from ema_jax._devices.placement import fresh_copy, without_gradient
+from ema_jax._ema import ema_init
+from ema_jax._lookup import has_ema, read_state, substitute_average
+from ema_jax._migrate.migrate import choose_ema_name, migrate_with_names
+from ema_jax._paths import Path, PyTree, unwrapped_path
+from ema_jax._restart import restart_from, set_ema
 from ema_jax._state import ParamsEmaState
-from ema_jax._training import _batch_stats
+from ema_jax._text import warn
+from ema_jax._trees import by_path, is_flax_wrapper, map_leaves, unwrapped
+
+try:
+    from flax import nnx
+except (AttributeError, ImportError, TypeError) as error:
+    # NNX builds on experimental parts of JAX, so a new JAX may break it, as 0.12.2 does.
+    raise ImportError(
+        f"Flax {flax.__version__} cannot import NNX with JAX {jax.__version__} ({error}). The rest "
+        'of ema_jax works. For a pair that does, run in the checkout: pip install ".[nnx]"'
+    ) from error
 
 __all__ = ["Optimizer", "ema_model", "migrate", "recompute_batch_stats", "restart"]
 
@@ -151,8 +153,6 @@ def ema_model(
     params = nnx.state(model, optimizer.wrt)
     averaged = by_path(substitute_average(state.ema_params, params))
     averages |= {path: averaged[path] for path in by_path(state.ema_params)}
-    if check_order:
-        warn_if_stale(optimizer.opt_state, state, params, optimizer.step[...])
     return _copy_model(model, averages, share)
 
 

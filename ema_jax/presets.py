@@ -9,22 +9,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from _ema_jax.paths import PyTree
-from ema_jax._base._arguments import fraction, integer
-from ema_jax._base._arrays import zero_floats
-from ema_jax._optax._transform import Averaging, ema, make_averaging, switch_ema
+from ema_jax._arguments import fraction, integer
+from ema_jax._devices.placement import zero_floats
+from ema_jax._ema import Averaging, ema, make_averaging
+from ema_jax._paths import PyTree
+from ema_jax._switch import switch_ema
 from ema_jax.schedules import (
     Schedule,
-    at_least,
     constant,
     debiased,
     dynamic,
     inverse_power,
-    only_on,
-    shifted,
     start_at,
     uniform,
 )
+from ema_jax.schedules._decays import at_least, only_on, shifted
 
 __all__ = [
     "diffusers",

@@ -63,3 +63,24 @@ def interrupt(after=0):
             raise KeyboardInterrupt
 
     return action
+
+
+X = np.random.default_rng(0).normal(1, 1, (48, 4)).astype(np.float32)
+
+
+FIT = dict(x=X, y=X, batch_size=8, shuffle=False, verbose=0)
+
+
+def new_model(dtype=None, accumulate=None, **options):
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    hidden = (
+        layers.Dense(8, dtype=dtype, name="wide"),
+        layers.BatchNormalization(momentum=0.5, dtype=dtype),
+    )
+    model = keras.Sequential([keras.Input((4,)), *hidden, layers.Dropout(0.1), layers.Dense(4)])
+    optimizer = keras.optimizers.SGD(0.1, momentum=0.5, gradient_accumulation_steps=accumulate)
+    if dtype == "mixed_float16":
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer, initial_scale=2.0**20)
+    model.compile(optimizer, "mse", **options)
+    return model

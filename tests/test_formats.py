@@ -20,8 +20,8 @@ import pytest
 from flax import nnx, serialization
 
 import ema_jax
-from _ema_jax.scoring import ScoreLog
 from ema_jax import checkpoint, posthoc, schedules
+from ema_jax._files.scoring import ScoreLog
 from ema_jax.cli import main
 from ema_jax.keras import Ema
 from tests.reference import needs

@@ -1,6 +1,7 @@
 """The public API, and what importing it costs. Run as a module, this prints the API."""
 
 import dataclasses
+import importlib
 import inspect
 import pathlib
 import re
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tomllib
 
+import flax
 import pytest
 
 import ema_jax
@@ -75,19 +77,34 @@ def test_the_version(capsys):
     assert capsys.readouterr().out == f"ema-jax {project['project']['version']}\n"
 
 
-def test_importing_loads_nothing_heavy_and_touches_no_device():
+def test_training_loads_nothing_heavy_and_touches_no_device():
     program = """
 import sys, jax, optax, flax.training.train_state
 jax.config.update("jax_platforms", "no such platform")  # Opening a backend would now raise.
 before = set(sys.modules)
-import ema_jax
+from ema_jax import *
 print(*(set(sys.modules) - before))
 """
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    heavy = "orbax", "flax.nnx", "keras", "matplotlib", "safetensors", "tqdm", "ema_jax.cli"
-    heavy += "_ema_jax.io", "_ema_jax.formats"
-    assert "ema_jax._core" in loaded
+    heavy = "orbax", "flax.nnx", "keras", "matplotlib", "safetensors", "tqdm"
+    heavy += "ema_jax.cli", "ema_jax._files"
+    assert "ema_jax._kernel" in loaded
     assert [name for name in loaded if name.startswith(heavy)] == []
+
+
+def test_a_broken_nnx_names_the_cause(monkeypatch):
+    monkeypatch.delattr(flax, "nnx", raising=False)
+    monkeypatch.setitem(sys.modules, "flax.nnx", None)
+    monkeypatch.delitem(sys.modules, "ema_jax.nnx", raising=False)
+    with pytest.raises(ImportError, match=r"cannot import NNX with JAX .*\[nnx\]"):
+        importlib.import_module("ema_jax.nnx")
+
+
+def test_no_test_module_imports_another():
+    for file in pathlib.Path(__file__).parent.rglob("*.py"):
+        assert not re.search(r"^ *(from|import) tests\b.*\btest_", file.read_text("utf-8"), re.M), (
+            file
+        )
 
 
 @pytest.mark.slow
@@ -106,7 +123,8 @@ assert "orbax.checkpoint" not in sys.modules and not logging.root.handlers
 @pytest.mark.slow
 def test_a_program_can_register_ordered_dict_itself():
     program = """
-import collections, ema_jax
+import collections
+from ema_jax import ema
 from flax import serialization
 serialization.register_serialization_state(collections.OrderedDict, len, None, override=True)
 assert serialization.to_state_dict(collections.OrderedDict(a=1)) == 1

@@ -2,11 +2,8 @@
 
 from ema_jax.checkpoint._average import average, load, steps, write_average
 from ema_jax.checkpoint._export import export, resume, save
-from ema_jax.checkpoint._like import leaves_from_like, restrict_to
 from ema_jax.checkpoint._load_ema import load_ema
-from ema_jax.checkpoint._processes import joined_job
 from ema_jax.checkpoint._soup import Soup, soup
-from ema_jax.checkpoint._trees import read_trees
 
 __all__ = [
     "Soup",

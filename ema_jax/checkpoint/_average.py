@@ -7,18 +7,18 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from _ema_jax.checkpoints import open_checkpoint, open_checkpoints
-from _ema_jax.checks import check
-from _ema_jax.dtypes import DType, dtype_of
-from _ema_jax.io.locations import PathLike, location
-from _ema_jax.metrics import history_doubt
-from _ema_jax.paths import PyTree
-from _ema_jax.planning import plan
-from _ema_jax.recipe import Request
-from _ema_jax.runs import list_run
-from _ema_jax.text import warn
-from _ema_jax.write import write
-from ema_jax._base._arguments import floating_dtype
+from ema_jax._arguments import floating_dtype
+from ema_jax._files.checkpoints import open_checkpoint, open_checkpoints
+from ema_jax._files.checks import check
+from ema_jax._files.dtypes import DType, dtype_of
+from ema_jax._files.metrics import history_doubt
+from ema_jax._files.planning import plan
+from ema_jax._files.recipe import Request
+from ema_jax._files.runs import list_run
+from ema_jax._files.storage.locations import PathLike, location
+from ema_jax._files.write import write
+from ema_jax._paths import PyTree
+from ema_jax._text import warn
 from ema_jax.checkpoint._like import mask_of, restrict_to, widened_for
 from ema_jax.checkpoint._processes import JaxProcesses
 from ema_jax.checkpoint._trees import read_tree, read_trees

@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from _ema_jax.checkpoints import open_checkpoint
-from _ema_jax.io.locations import PathLike, file_prefix, location
-from _ema_jax.mix.leaves import Leaf
-from _ema_jax.mix.mix import Mix, Source
-from _ema_jax.paths import Path, PyTree
-from _ema_jax.write import write_models
-from ema_jax._base._arguments import refuse_replicated
-from ema_jax._base._arrays import placed_like, to_numpy
-from ema_jax._optax._access import read_state
+from ema_jax._arguments import refuse_replicated
+from ema_jax._devices.placement import placed_like, to_numpy
+from ema_jax._files.checkpoints import open_checkpoint
+from ema_jax._files.mix.leaves import Leaf
+from ema_jax._files.mix.mix import Mix, Source
+from ema_jax._files.storage.locations import PathLike, file_prefix, location
+from ema_jax._files.write import write_models
+from ema_jax._lookup import read_state
+from ema_jax._paths import Path, PyTree
 from ema_jax._train_state import TrainState
 from ema_jax.checkpoint._processes import JaxProcesses
 from ema_jax.checkpoint._trees import in_memory, read_tree
@@ -110,8 +110,8 @@ class _Linen:
 
 class _Nnx:
     def __init__(self, model: Any, optimizer: Any) -> None:
-        self.nnx = importlib.import_module("flax.nnx")  # Only here, since it is slow to import.
-        self.ours = importlib.import_module("ema_jax.nnx")
+        self.ours = importlib.import_module("ema_jax.nnx")  # Only here, since it is slow to import.
+        self.nnx = importlib.import_module("flax.nnx")
         self.model = model
         self.optimizer = optimizer
         self.variables = self.nnx.state(model)

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from _ema_jax import conventions
-from _ema_jax.checkpoints import Model
-from _ema_jax.dtypes import FLOAT32, dtype_of
-from _ema_jax.mix.leaves import Leaf
-from _ema_jax.mix.mix import Mix, Source
-from _ema_jax.mix.slices import Shape, Slice
-from _ema_jax.paths import Path, PyTree, name_of, nested, some_names, unwrapped_path
-from _ema_jax.recipe import Exclude
-from ema_jax._base._arguments import ARRAY_TYPES
-from ema_jax._base._arrays import is_key
-from ema_jax._base._mask import apply_mask
-from ema_jax._base._paths import by_path, is_flax_wrapper
+from ema_jax._arguments import ARRAY_TYPES
+from ema_jax._dtypes import is_key
+from ema_jax._files import conventions
+from ema_jax._files.checkpoints import Model
+from ema_jax._files.dtypes import FLOAT32, dtype_of
+from ema_jax._files.mix.leaves import Leaf
+from ema_jax._files.mix.mix import Mix, Source
+from ema_jax._files.mix.slices import Shape, Slice
+from ema_jax._files.recipe import Exclude
+from ema_jax._mask import apply_mask
+from ema_jax._paths import Path, PyTree, name_of, nested, some_names, unwrapped_path
+from ema_jax._trees import by_path, is_flax_wrapper
 
 _Matches: TypeAlias = dict[Path, tuple[Path, Any]]
 

@@ -3,27 +3,27 @@
 import dataclasses
 from collections.abc import Iterator
 
-from _ema_jax import conventions
-from _ema_jax.checkpoints import Checkpoint, Model, open_checkpoint
-from _ema_jax.checks import check
-from _ema_jax.formats import ORBAX
-from _ema_jax.io.listing import exists
-from _ema_jax.io.locations import Location, PathLike, absolute, location
-from _ema_jax.layout.branches import Branch
-from _ema_jax.layout.choosing import with_statistics
-from _ema_jax.layout.labels import Copy
-from _ema_jax.paths import WRAPPER_KEY, PyTree, name_of, some_names
-from _ema_jax.planning import plan
-from _ema_jax.recipe import Request
-from _ema_jax.runs import run_at
-from _ema_jax.stored_averages import doubts_of, live_arrays, masked_paths, own_average
-from _ema_jax.text import warn
+from ema_jax._files import conventions
+from ema_jax._files.checkpoints import Checkpoint, Model, open_checkpoint
+from ema_jax._files.checks import check
+from ema_jax._files.formats import ORBAX
+from ema_jax._files.layout.branches import Branch
+from ema_jax._files.layout.choosing import with_statistics
+from ema_jax._files.layout.labels import Copy
+from ema_jax._files.planning import plan
+from ema_jax._files.recipe import Request
+from ema_jax._files.runs import run_at
+from ema_jax._files.storage.listing import exists
+from ema_jax._files.storage.locations import Location, PathLike, absolute, location
+from ema_jax._files.stored_averages import doubts_of, live_arrays, masked_paths, own_average
+from ema_jax._paths import WRAPPER_KEY, PyTree, name_of, some_names
+from ema_jax._text import warn
 from ema_jax.checkpoint._like import leaves_from_like, restrict_to
 from ema_jax.checkpoint._trees import read_tree
 
 
 def load_ema(
-    orbax_path: PathLike,
+    path: PathLike,
     like: PyTree = None,
     *,
     name: str | None = None,
@@ -39,7 +39,7 @@ def load_ema(
     from `like` with a warning.
 
     Args:
-        orbax_path: A checkpoint in any format, or a run's folder for its latest step.
+        path: A checkpoint in any format, or a run's folder for its latest step.
         like: Weights, or their shapes, whose structure, dtypes and sharding the result takes.
             Without them, the result is nested dicts of NumPy arrays. An array that is alone
             under the key `value` is then taken to be in one of Flax's wrappers, and unwrapped.
@@ -49,7 +49,7 @@ def load_ema(
             optimizer's `ema_model`. The statistics are those of the run's `ema_name`, which a
             checkpoint does not record, so among several averages this warns.
     """
-    checkpoint = _open_latest(location(orbax_path))
+    checkpoint = _open_latest(location(path))
     averages = checkpoint.layout.averages
     own = [average for average in averages if average.states]
     is_a_branch = any(average.name == name for average in averages if not average.states)

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from _ema_jax.write import Processes
-from ema_jax._base._arrays import wait_for_processes
+from ema_jax._devices.placement import wait_for_processes
+from ema_jax._files.write import Processes
 
 Value = TypeVar("Value")
 

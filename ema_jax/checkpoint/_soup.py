@@ -8,17 +8,17 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from _ema_jax.checkpoints import Model, open_checkpoints
-from _ema_jax.checks import check
-from _ema_jax.checks.products import check_products
-from _ema_jax.dtypes import DType, decoded, dtype_of
-from _ema_jax.io.locations import PathLike
-from _ema_jax.mix.leaves import Indexed, Leaf
-from _ema_jax.mix.mix import Mix, Source
-from _ema_jax.mix.slices import Slice, index_of
-from _ema_jax.paths import Path, PyTree
-from _ema_jax.planning import plan
-from ema_jax._base._arguments import one_number, sign_of_mode
+from ema_jax._arguments import one_number, sign_of_mode
+from ema_jax._files.checkpoints import Model, open_checkpoints
+from ema_jax._files.checks import check
+from ema_jax._files.checks.products import check_products
+from ema_jax._files.dtypes import DType, decoded, dtype_of
+from ema_jax._files.mix.leaves import Indexed, Leaf
+from ema_jax._files.mix.mix import Mix, Source
+from ema_jax._files.mix.slices import Slice, index_of
+from ema_jax._files.planning import plan
+from ema_jax._files.storage.locations import PathLike
+from ema_jax._paths import Path, PyTree
 from ema_jax.checkpoint._average import listed, request_for_tree
 from ema_jax.checkpoint._like import widened_for
 from ema_jax.checkpoint._trees import read_tree, read_trees, wanted_regions

@@ -6,13 +6,14 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from _ema_jax.mix.leaves import Leaf, leaf_of
-from _ema_jax.mix.mix import Mix, Source
-from _ema_jax.mix.slices import Slice, index_of, intersection, shape_of, size_of, whole
-from _ema_jax.paths import Path, PyTree, name_of, nested
-from ema_jax._base._arguments import array_leaf
-from ema_jax._base._arrays import is_key, placed_like, to_numpy, wrapped_key
-from ema_jax._base._paths import is_placeholder, map_leaves
+from ema_jax._arguments import array_leaf
+from ema_jax._devices.placement import placed_like, to_numpy
+from ema_jax._dtypes import is_key, wrapped_key
+from ema_jax._files.mix.leaves import Leaf, leaf_of
+from ema_jax._files.mix.mix import Mix, Source
+from ema_jax._files.mix.slices import Slice, index_of, intersection, shape_of, size_of, whole
+from ema_jax._paths import Path, PyTree, name_of, nested
+from ema_jax._trees import is_placeholder, map_leaves
 from ema_jax.checkpoint._like import matched, shard_slice, sharding_of
 
 _Shards: TypeAlias = dict[Path, dict[Slice, np.ndarray]]

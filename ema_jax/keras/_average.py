@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import unflatten_dict
 
-from _ema_jax.paths import PyTree, name_of
-from ema_jax._base._arrays import fresh_copy, scalar_beside
-from ema_jax._base._mask import apply_mask
-from ema_jax._base._paths import by_path
-from ema_jax._core._functions import ema_init
-from ema_jax._core._tree_step import step_tree
+from ema_jax._devices.placement import fresh_copy, scalar_beside
+from ema_jax._ema import ema_init
+from ema_jax._kernel import step_tree
+from ema_jax._mask import apply_mask
+from ema_jax._paths import PyTree, name_of
+from ema_jax._trees import by_path
 from ema_jax.keras._weights import Values, Variables
 from ema_jax.schedules import Schedule
 

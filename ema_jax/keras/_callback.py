@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from _ema_jax.io.locations import PathLike
-from _ema_jax.paths import PyTree
-from ema_jax._base._arrays import to_numpy
+from ema_jax._devices.placement import to_numpy
+from ema_jax._files.storage.locations import PathLike
+from ema_jax._paths import PyTree
 from ema_jax.keras._average import Average
 from ema_jax.keras._files import Files, paths_that_differ
 from ema_jax.keras._fit import (
@@ -23,7 +23,8 @@ from ema_jax.keras._fit import (
     remove_stop_hook,
 )
 from ema_jax.keras._weights import Values, swaps_in, values_of, variables_of
-from ema_jax.schedules import Decay, resolve
+from ema_jax.schedules._decays import resolve
+from ema_jax.schedules._schedule import Decay
 
 
 class Ema(keras.callbacks.Callback):  # pyright: ignore[reportGeneralTypeIssues]

@@ -13,13 +13,13 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from _ema_jax.io import bucket
-from _ema_jax.io.commits import replacing
-from _ema_jax.io.listing import exists, read_json
-from _ema_jax.io.locations import PathLike, file_prefix, is_remote, location
-from _ema_jax.text import warn
-from ema_jax._base._arguments import integer
-from ema_jax._base._arrays import has_shards_elsewhere, to_numpy, wait_for_processes
+from ema_jax._arguments import integer
+from ema_jax._devices.placement import has_shards_elsewhere, to_numpy, wait_for_processes
+from ema_jax._files.storage import bucket
+from ema_jax._files.storage.commits import replacing
+from ema_jax._files.storage.listing import exists, read_json
+from ema_jax._files.storage.locations import PathLike, file_prefix, is_remote, location
+from ema_jax._text import warn
 from ema_jax.keras._weights import Values, assign, swaps_in, values_of, variables_of
 
 _logger = logging.getLogger("ema_jax")

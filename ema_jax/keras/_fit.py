@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from _ema_jax.text import require, warn
+from ema_jax._text import require, warn
 
 _MOST_REJECTED = 32  # Steps in a row that loss scaling may reject while it finds its scale.
 _FINALIZE = "finalize_variable_values"

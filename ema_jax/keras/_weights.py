@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import jax
 
-from _ema_jax.text import warn
-from ema_jax._base._arrays import fresh_copy, to_numpy
+from ema_jax._devices.placement import fresh_copy, to_numpy
+from ema_jax._text import warn
 
 Variables: TypeAlias = dict[str, Any]  # Keras variables, by path.
 Values: TypeAlias = dict[str, jax.Array]  # The arrays that variables hold, by path.

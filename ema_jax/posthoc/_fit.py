@@ -17,8 +17,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from _ema_jax.text import warn
-from ema_jax.schedules import CHUNK, Decay, Schedule, horizon, resolve, run_length, running_sum
+from ema_jax._text import warn
+from ema_jax.schedules import Schedule, horizon
+from ema_jax.schedules._decays import resolve
+from ema_jax.schedules._horizon import CHUNK, run_length, running_sum
+from ema_jax.schedules._schedule import Decay
 
 MAX_SNAPSHOTS = 2048
 MAX_SCHEDULES = 16

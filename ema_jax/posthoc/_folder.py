@@ -17,15 +17,15 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from _ema_jax import conventions
-from _ema_jax.formats import ORBAX
-from _ema_jax.io import bucket
-from _ema_jax.io.commits import in_writing_order, remove, write_text
-from _ema_jax.io.files import check_version, parsing
-from _ema_jax.io.listing import Folder, exists, read_json
-from _ema_jax.io.locations import Location, PathLike, absolute, is_remote, location
-from _ema_jax.mix.mix import Source
-from _ema_jax.paths import Path
+from ema_jax._files import conventions
+from ema_jax._files.formats import ORBAX
+from ema_jax._files.mix.mix import Source
+from ema_jax._files.storage import bucket
+from ema_jax._files.storage.commits import in_writing_order, remove, write_text
+from ema_jax._files.storage.files import check_version, parsing
+from ema_jax._files.storage.listing import Folder, exists, read_json
+from ema_jax._files.storage.locations import Location, PathLike, absolute, is_remote, location
+from ema_jax._paths import Path
 from ema_jax.schedules import Schedule, from_config, to_config
 
 MANIFEST = conventions.TRACKER_MANIFEST

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from _ema_jax.chains import with_name
-from _ema_jax.checkpoints import Checkpoint, Model
-from _ema_jax.layout.labels import Copy
-from _ema_jax.mix.mix import Source
-from _ema_jax.paths import name_of
-from _ema_jax.stored_averages import (
+from ema_jax._chains import with_name
+from ema_jax._files.checkpoints import Checkpoint, Model
+from ema_jax._files.layout.labels import Copy
+from ema_jax._files.mix.mix import Source
+from ema_jax._files.stored_averages import (
     all_averages,
     averages_of,
     counter_of,
@@ -22,9 +21,12 @@ from _ema_jax.stored_averages import (
     live_arrays,
     own_average,
 )
-from _ema_jax.text import warn
+from ema_jax._paths import name_of
+from ema_jax._text import warn
 from ema_jax.posthoc._fit import Snapshot
-from ema_jax.schedules import Decay, Schedule, constant, float64_rates, resolve, start_at, to_config
+from ema_jax.schedules import Schedule, constant, start_at, to_config
+from ema_jax.schedules._decays import resolve
+from ema_jax.schedules._schedule import Decay, float64_rates
 
 Tracked: TypeAlias = Decay | Mapping[str, Decay] | None
 RAW = constant(0)

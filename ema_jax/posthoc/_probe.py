@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from _ema_jax.mix.leaves import Leaf
-from _ema_jax.mix.mix import Source
-from _ema_jax.paths import Path
+from ema_jax._files.mix.leaves import Leaf
+from ema_jax._files.mix.mix import Source
+from ema_jax._paths import Path
 from ema_jax.posthoc._fit import Fit
 from ema_jax.posthoc._runs import Run
 

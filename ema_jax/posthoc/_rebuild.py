@@ -10,29 +10,22 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from _ema_jax.dtypes import at_least_float32
-from _ema_jax.io.locations import PathLike
-from _ema_jax.mix.mix import Mix, Source
-from _ema_jax.paths import PyTree, prefixes, some_names
-from _ema_jax.recipe import Request, variances_in
-from _ema_jax.text import warn
-from ema_jax._base._arrays import is_averaged, is_narrow
-from ema_jax.checkpoint import leaves_from_like, read_trees
+from ema_jax._dtypes import is_averaged, is_narrow
+from ema_jax._files.dtypes import at_least_float32
+from ema_jax._files.mix.mix import Mix, Source
+from ema_jax._files.recipe import Request, variances_in
+from ema_jax._files.storage.locations import PathLike
+from ema_jax._paths import PyTree, prefixes, some_names
+from ema_jax._text import warn
+from ema_jax.checkpoint._like import leaves_from_like
+from ema_jax.checkpoint._trees import read_trees
 from ema_jax.posthoc import _fit
 from ema_jax.posthoc._ordinary import RAW, Tracked
 from ema_jax.posthoc._probe import Probe
 from ema_jax.posthoc._runs import Run, open_run
-from ema_jax.schedules import (
-    Decay,
-    Schedule,
-    constant,
-    debiased,
-    dynamic,
-    inverse_power,
-    resolve,
-    shifted,
-    to_config,
-)
+from ema_jax.schedules import Schedule, constant, debiased, dynamic, inverse_power, to_config
+from ema_jax.schedules._decays import resolve, shifted
+from ema_jax.schedules._schedule import Decay
 
 _NEGLIGIBLE = 1e-7
 _NOTABLE = 0.03  # An error below this is not worth a warning.

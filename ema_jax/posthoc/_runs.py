@@ -7,17 +7,17 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
-from _ema_jax.checkpoints import open_checkpoints
-from _ema_jax.checks import check
-from _ema_jax.dtypes import DType, dtype_of
-from _ema_jax.io.listing import exists, is_folder
-from _ema_jax.io.locations import Location, PathLike
-from _ema_jax.mix.mix import Source
-from _ema_jax.paths import PyTree
-from _ema_jax.planning import plan
-from _ema_jax.recipe import Recipe, Request
-from _ema_jax.runs import list_run, no_steps
-from ema_jax.checkpoint import restrict_to
+from ema_jax._files.checkpoints import open_checkpoints
+from ema_jax._files.checks import check
+from ema_jax._files.dtypes import DType, dtype_of
+from ema_jax._files.mix.mix import Source
+from ema_jax._files.planning import plan
+from ema_jax._files.recipe import Recipe, Request
+from ema_jax._files.runs import list_run, no_steps
+from ema_jax._files.storage.listing import exists
+from ema_jax._files.storage.locations import Location, PathLike
+from ema_jax._paths import PyTree
+from ema_jax.checkpoint._like import restrict_to
 from ema_jax.posthoc import _folder
 from ema_jax.posthoc._fit import Snapshot
 from ema_jax.posthoc._ordinary import Tracked, raw_weights, replaced_copies, snapshots_in
@@ -97,11 +97,11 @@ def _checkpoints_by_step(
     folder: Location, last: int | None, match: str | None
 ) -> dict[int, Location]:
     """The finished checkpoints up to the last, by the number in their names."""
-    run = list_run(folder, match) if is_folder(folder) else None
-    if run is None or not run.finished:
-        cause = no_steps(folder, match) if run else "There is no such folder."
-        kind = ValueError if "another format" in str(cause) else FileNotFoundError
-        raise kind(f"{folder} has no {_folder.MANIFEST} and no checkpoints. {cause}")
+    run = list_run(folder, match)
+    if not run.finished:
+        raise ValueError(
+            f"{folder} has no {_folder.MANIFEST} and no checkpoints. {no_steps(folder, match)}"
+        )
     paths = {}
     for number, path in run.finished.items():
         if not isinstance(number, int) or number < 0:

@@ -10,8 +10,8 @@ import math
 import warnings
 from collections.abc import Callable
 
-from _ema_jax.line_search import LineSearch
-from _ema_jax.text import warn
+from ema_jax._files.line_search import LineSearch
+from ema_jax._text import warn
 from ema_jax.posthoc._fit import OUT_OF_REACH, REACH, out_of_reach
 from ema_jax.posthoc._rebuild import Plan, plans
 from ema_jax.posthoc._runs import Run

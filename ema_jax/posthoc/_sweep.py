@@ -6,32 +6,26 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 from tqdm import tqdm
 
-from _ema_jax.io.locations import PathLike
-from _ema_jax.paths import PyTree
-from _ema_jax.recipe import Request
-from _ema_jax.text import require, table
-from ema_jax._base._arguments import one_number, positive, sign_of_mode
-from ema_jax.checkpoint import read_trees
+from ema_jax._arguments import one_number, positive, sign_of_mode
+from ema_jax._files.recipe import Request
+from ema_jax._files.storage.locations import PathLike
+from ema_jax._paths import PyTree
+from ema_jax._text import require, table
+from ema_jax.checkpoint._trees import read_trees
 from ema_jax.posthoc._fit import REACH
 from ema_jax.posthoc._ordinary import Tracked
 from ema_jax.posthoc._rebuild import Plan, mix_of, plans, warn_of_unstored_leaves
 from ema_jax.posthoc._runs import open_run
 from ema_jax.posthoc._search import MAX_EVALUATIONS, search
-from ema_jax.schedules import Decay, horizon, resolve
+from ema_jax.schedules import horizon
+from ema_jax.schedules._decays import resolve
+from ema_jax.schedules._schedule import Decay
 
 _Metrics: TypeAlias = dict[str, float]  # The metric that ranks is first.
 
 
-class _Ranking(NamedTuple):
-    targets: list[Decay]
-    scores: np.ndarray
-    errors: np.ndarray
-    best: Decay
-    step: int
-
-
-class Sweep(_Ranking):
-    """What `sweep` returns. It prints as a table, and unpacks as the first five of these.
+class Sweep(NamedTuple):
+    """What `sweep` returns. It prints as a table.
 
     Attributes:
         targets: The targets, as they were given. For `"auto"`, the schedules that were scored,
@@ -44,9 +38,12 @@ class Sweep(_Ranking):
             that ranks is first. A lone number is named `"score"`.
     """
 
-    @property
-    def metrics(self) -> dict[str, np.ndarray]:
-        return vars(self).get("metrics") or {"score": self.scores}
+    targets: list[Decay]
+    scores: np.ndarray
+    errors: np.ndarray
+    best: Decay
+    step: int
+    metrics: dict[str, np.ndarray]
 
     def __repr__(self) -> str:
         best = self.targets.index(self.best)
@@ -204,9 +201,7 @@ def _rank(targets: list[Decay], trials: dict[Plan, _Metrics], sign: int, step: i
         )
     errors = np.array([plan.error for plan in trials])
     best = targets[np.nanargmin(sign * scores)]
-    result = Sweep(targets, scores, errors, best, step)
-    vars(result)["metrics"] = metrics  # Not a sixth field, since callers unpack five.
-    return result
+    return Sweep(targets, scores, errors, best, step, metrics)
 
 
 def _as_metrics(result: Any, metric: str | None) -> _Metrics:

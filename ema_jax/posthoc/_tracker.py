@@ -19,20 +19,23 @@ import optax
 import orbax.checkpoint as ocp
 from jax.typing import DTypeLike
 
-from _ema_jax.chains import is_trail
-from _ema_jax.io.listing import exists
-from _ema_jax.io.locations import Location, PathLike, is_remote
-from _ema_jax.paths import Path, PyTree
-from ema_jax._base._arguments import refuse_replicated, requested_dtype
-from ema_jax._base._arrays import is_averaged, is_key, to_device, to_numpy, wait_for_processes
-from ema_jax._base._paths import by_path, is_placeholder
-from ema_jax._optax._access import read_state
-from ema_jax._optax._transform import ema
+from ema_jax._arguments import refuse_replicated, requested_dtype
+from ema_jax._chains import is_trail
+from ema_jax._devices.placement import to_device, to_numpy, wait_for_processes
+from ema_jax._dtypes import is_averaged, is_key
+from ema_jax._ema import ema
+from ema_jax._files.storage.listing import exists
+from ema_jax._files.storage.locations import Location, PathLike, is_remote
+from ema_jax._lookup import read_state
+from ema_jax._paths import Path, PyTree
 from ema_jax._state import TrailState, restore_type
+from ema_jax._trees import by_path, is_placeholder
 from ema_jax.posthoc import _folder
 from ema_jax.posthoc._fit import MAX_SCHEDULES, MAX_SNAPSHOTS
 from ema_jax.posthoc._trail import LENGTH, trail
-from ema_jax.schedules import Decay, Schedule, power, run_length, to_config
+from ema_jax.schedules import Schedule, power, to_config
+from ema_jax.schedules._horizon import run_length
+from ema_jax.schedules._schedule import Decay
 
 _logger = logging.getLogger("ema_jax")
 _DEFAULT_SCHEDULES = (power(0.05), power(0.10))

@@ -19,9 +19,10 @@ import numpy as np
 import optax
 from jax import lax
 
-from _ema_jax.paths import PyTree
-from ema_jax._base._arrays import is_averaged, scalar_beside
-from ema_jax._core._kernel import scramble
+from ema_jax._devices.placement import scalar_beside
+from ema_jax._dtypes import is_averaged
+from ema_jax._paths import PyTree
+from ema_jax._rounding import scramble
 from ema_jax._state import TrailState
 
 LENGTH = 1 << 15

@@ -10,22 +10,8 @@ from typing import Any
 import numpy as np
 from jax.typing import ArrayLike
 
-from ema_jax._base._arguments import MAX_STEP, fraction, integer, positive
+from ema_jax._arguments import MAX_STEP, fraction, integer, positive
 from ema_jax.schedules._schedule import Decay, Schedule, ScheduleLike, as_schedule, define
-
-
-def flat_from_rate(rate: Any, **arguments: Any) -> Schedule:
-    """`constant`, given `1 - decay`, which keeps its digits as a traced argument."""
-    return define("constant", lambda t, xp: xp.full_like(t, rate, dtype=float), **arguments)
-
-
-def dynamic_from_rate(rate: Any, ramp: float = 10, **arguments: Any) -> Schedule:
-    """`dynamic`, given `1 - decay`."""
-    return define(
-        "dynamic",
-        lambda t, xp: xp.maximum(rate, (ramp - 1) / (ramp + t.astype(float))),
-        **arguments,
-    )
 
 
 def constant(decay: ArrayLike) -> Schedule:
@@ -36,7 +22,7 @@ def constant(decay: ArrayLike) -> Schedule:
         1e-06
     """
     value = fraction("decay", decay)
-    return flat_from_rate(1 - value, decay=value)
+    return define("constant", lambda t, xp: xp.full_like(t, 1 - value, dtype=float), decay=value)
 
 
 def dynamic(decay: ArrayLike = 0.999, warmup: float = 10) -> Schedule:
@@ -50,7 +36,11 @@ def dynamic(decay: ArrayLike = 0.999, warmup: float = 10) -> Schedule:
     warmup = positive("warmup", warmup)
     if warmup < 1:
         raise ValueError(f"`warmup` must be at least 1, which is no warm-up, but is {warmup}.")
-    return dynamic_from_rate(1 - value, warmup, decay=value, warmup=warmup)
+
+    def formula(t: Any, xp: Any) -> Any:
+        return xp.maximum(1 - value, (warmup - 1) / (warmup + t.astype(float)))
+
+    return define("dynamic", formula, decay=value, warmup=warmup)
 
 
 def debiased(decay: ArrayLike) -> Schedule:

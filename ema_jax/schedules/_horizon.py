@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ema_jax._base._arguments import integer
+from ema_jax._arguments import integer
 from ema_jax.schedules._decays import resolve
 from ema_jax.schedules._schedule import Decay, Schedule, float64_rates
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from ema_jax._base._arguments import fraction, step_count
+from ema_jax._arguments import fraction, step_count
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

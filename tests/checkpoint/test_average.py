@@ -1,4 +1,3 @@
-import json
 import pickle
 import tracemalloc
 from unittest.mock import ANY
@@ -12,25 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from ema_jax import checkpoint
 from ema_jax.cli import main
-
-
-def model(n):
-    return {
-        "w": np.array([n, -np.inf], np.float32),
-        "half": np.array(60000 + 32 * n, np.float16),  # Two of these overflow a float16 sum.
-        "brain": np.full(2, n, jnp.bfloat16),
-        "count": np.array(2**40 + n),
-    }
-
-
-def write_shards(folder, n, encoding="utf-8"):
-    folder.mkdir()
-    homes = {key: f"model-0000{1 + (key < 'h')}-of-00002.safetensors" for key in model(n)}
-    for shard in set(homes.values()):
-        tensors = {key: x for key, x in model(n).items() if homes[key] == shard}
-        save_file(tensors, folder / shard, {"format": "pt"})
-    index = json.dumps({"metadata": {"total_size": 22}, "weight_map": homes}, indent=1)
-    (folder / "model.safetensors.index.json").write_text(index, encoding, newline="\r\n")
+from tests.checkpoints import model, write_shards
 
 
 def test_weights_dtypes_and_metadata():

@@ -11,29 +11,15 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import nnx, serialization
 from flax.training import train_state
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
 
 import ema_jax
 from ema_jax import checkpoint, ema, select
 from ema_jax.checkpoint import load_ema
 from ema_jax.cli import main
-from tests import test_nnx
+from tests import nnx_models
+from tests.checkpoints import on_mesh, saved
 from tests.models import make_state, trained
-from tests.reference import cpu_mesh, needs, small_params, train
-
-
-def saved(path, tree):
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(path, tree)
-    return path
-
-
-def on_mesh(state, devices):
-    mesh = cpu_mesh((devices,))
-    return jax.tree.map(
-        lambda x: jax.device_put(x, NamedSharding(mesh, P("data") if x.ndim else P())), state
-    )
+from tests.reference import needs, small_params, train
 
 
 @pytest.mark.parametrize("library", ["orbax", "flax"])
@@ -116,20 +102,20 @@ def test_masked_leaves_come_from_the_item_beside(tmp_path):
 
 @pytest.mark.parametrize("make", [nnx.Optimizer, ema_jax.nnx.Optimizer])
 def test_load_a_whole_nnx_model(tmp_path, make):
-    model = test_nnx.Model()
-    optimizer = make(model, test_nnx.sgd_ema(), wrt=nnx.Param)
-    test_nnx.train_step(model, optimizer)
+    model = nnx_models.Model()
+    optimizer = make(model, nnx_models.sgd_ema(), wrt=nnx.Param)
+    nnx_models.train_step(model, optimizer)
     path = saved(tmp_path / "c", {"model": nnx.state(model), "optimizer": nnx.state(optimizer)})
-    fresh = test_nnx.Model()
+    fresh = nnx_models.Model()
     nnx.update(fresh, load_ema(path, nnx.state(fresh), collections=True))
     chex.assert_trees_all_equal(*map(nnx.state, (fresh, ema_jax.nnx.ema_model(model, optimizer))))
 
 
 def test_load_ema_from_nnx(tmp_path):
     needs("flax", "0.12.7")
-    model = test_nnx.Model()
-    optimizer = nnx.Optimizer(model, test_nnx.sgd_ema(mask=select("first")), wrt=nnx.Param)
-    test_nnx.train_step(model, optimizer)
+    model = nnx_models.Model()
+    optimizer = nnx.Optimizer(model, nnx_models.sgd_ema(mask=select("first")), wrt=nnx.Param)
+    nnx_models.train_step(model, optimizer)
     path = saved(tmp_path / "c", {"model": nnx.state(model), "optimizer": nnx.state(optimizer)})
     expected = nnx.state(ema_jax.nnx.ema_model(model, optimizer), nnx.Param)
     chex.assert_trees_all_equal(load_ema(path, nnx.state(model, nnx.Param)), expected)
@@ -137,7 +123,9 @@ def test_load_ema_from_nnx(tmp_path):
 
 
 def test_a_misplaced_average_in_nnx_is_refused(tmp_path):
-    optimizer = nnx.Optimizer(test_nnx.Model(), optax.chain(ema(), optax.adam(0.1)), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(
+        nnx_models.Model(), optax.chain(ema(), optax.adam(0.1)), wrt=nnx.Param
+    )
     with pytest.raises(ValueError, match="misplaced"):
         load_ema(saved(tmp_path / "c", nnx.state(optimizer)))
 
@@ -161,12 +149,12 @@ def test_the_variables_of_a_state_with_statistics_of_its_own(tmp_path):
 
 @pytest.mark.parametrize("make", [nnx.Optimizer, ema_jax.nnx.Optimizer])
 def test_the_variables_of_nnxs_pure_dicts(tmp_path, make):
-    model, kinds = test_nnx.Model(), (nnx.Param, nnx.BatchStat)
-    optimizer = make(model, test_nnx.sgd_ema(), wrt=nnx.Param)
-    test_nnx.train_step(model, optimizer)
+    model, kinds = nnx_models.Model(), (nnx.Param, nnx.BatchStat)
+    optimizer = make(model, nnx_models.sgd_ema(), wrt=nnx.Param)
+    nnx_models.train_step(model, optimizer)
     states = {"model": nnx.state(model, kinds), "optimizer": nnx.state(optimizer)}
     path = saved(tmp_path / "c", {key: nnx.to_pure_dict(x) for key, x in states.items()})
-    expected = test_nnx.values(ema_jax.nnx.ema_model(model, optimizer))
+    expected = nnx_models.values(ema_jax.nnx.ema_model(model, optimizer))
     chex.assert_trees_all_equal(load_ema(path, collections=True), expected)
 
 

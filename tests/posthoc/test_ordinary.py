@@ -18,8 +18,8 @@ from ema_jax import checkpoint, presets
 from ema_jax.cli import main
 from ema_jax.posthoc import Tracker, rebuild, sweep
 from ema_jax.schedules import constant, power, start_at, step_weights, uniform
-from tests import test_nnx
-from tests.posthoc.test_posthoc import PATH, STEPS, miss
+from tests import nnx_models
+from tests.posthoc.walk import PATH, STEPS, miss
 from tests.reference import float64_average
 
 OWN = constant(0.9)
@@ -122,7 +122,7 @@ def test_a_sweep_keeps_every_metric(tmp_path):
     targets = [power(0.25), power(0.2)]
     options = dict(item="params", tracked=OWN)
     result = sweep(record(tmp_path), targets, evaluate, metric="miss", **options)
-    _, scores, _, best, step = result
+    _, scores, _, best, step, _ = result
     assert (best, step) == (power(0.2), STEPS)
     expected = [evaluate(rebuild(tmp_path, target, **options).params) for target in targets]
     for name, values in pickle.loads(pickle.dumps(result)).metrics.items():
@@ -136,13 +136,13 @@ def test_a_sweep_keeps_every_metric(tmp_path):
 
 
 def test_like_may_be_a_whole_nnx_model(tmp_path):
-    model = test_nnx.Model()
+    model = nnx_models.Model()
     with Tracker(tmp_path) as tracker:
         optimizer = nnx.Optimizer(
             model, optax.chain(optax.sgd(0.1), tracker.transform), wrt=nnx.Param
         )
         for _ in range(2):
-            test_nnx.train_step(model, optimizer)
+            nnx_models.train_step(model, optimizer)
         tracker.save(optimizer.opt_state)
     expected = nnx.state(ema_jax.nnx.ema_model(model, optimizer, name="posthoc_1"))
     unstored = "do not hold 'norm/mean', 'norm/var', so the result has those of `like`"
@@ -246,8 +246,9 @@ def test_adapters_with_other_scales_are_refused(tmp_path):
         rebuild(tmp_path, uniform())
 
 
-def test_a_bare_decay_among_other_tracked_averages_says_what_is_dropped(tmp_path, doubts):
+def test_a_repeated_tracked_must_name_each_average(tmp_path, capsys):
     own = '--tracked={"name": "constant", "decay": 0.9}'
     command = ["rebuild", str(record(tmp_path)), "--sigma-rel=0.2"]
-    assert main([*command, "--tracked=other=0.5", own, "-o", str(tmp_path / "out")]) == 0
-    assert "--tracked other=0.5 is ignored" in doubts.pop()
+    assert main([*command, "--tracked=other=0.5", own, "-o", str(tmp_path / "out")]) == 1
+    assert "--tracked is repeated" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()

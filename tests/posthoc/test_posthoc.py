@@ -18,12 +18,9 @@ import ema_jax
 from ema_jax import checkpoint
 from ema_jax.cli import main
 from ema_jax.posthoc import Tracker, _folder, rebuild, sweep
-from ema_jax.schedules import constant, half_life, power, start_at, step_weights, uniform
+from ema_jax.schedules import constant, half_life, power, start_at, uniform
+from tests.posthoc.walk import STEPS, WALK, miss
 from tests.reference import stepper
-
-STEPS = 160
-WALK = np.random.default_rng(0).normal(size=(STEPS, 500)).astype(np.float32)
-PATH = np.vstack([np.zeros(500), WALK.cumsum(0, np.float64)])
 
 
 def first_params():
@@ -56,11 +53,6 @@ def record(folder, *schedules, **options):
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     return folder, *record(folder)
-
-
-def miss(rebuilt, target, step=STEPS):
-    true = step_weights(target, step) @ PATH[: step + 1]
-    return np.linalg.norm(rebuilt["w"] - true) / np.linalg.norm(true - PATH[step])
 
 
 @pytest.mark.parametrize(

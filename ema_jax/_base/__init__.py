@@ -1,1 +1,0 @@
-"""What every layer needs: arguments, arrays, paths and masks."""

@@ -1,1 +1,0 @@
-"""The kernel, one step of a whole tree, and `ema_init` and `ema_update`."""

@@ -1,0 +1,1 @@
+"""Sharding, offloading, donation, and the workarounds for each backend. They change no value."""

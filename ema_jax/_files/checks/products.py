@@ -1,0 +1,202 @@
+"""Weights that are stored as a product, whose mean is not the product of the factors' means."""
+
+import itertools
+import re
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+
+from ema_jax._files import conventions
+from ema_jax._files.dtypes import DType
+from ema_jax._files.mix.leaves import are_equal
+from ema_jax._files.mix.mix import Source
+from ema_jax._files.recipe import Recipe
+from ema_jax._files.storage.bucket import each_of
+from ema_jax._files.storage.locations import is_remote
+from ema_jax._paths import Path, name_of
+from ema_jax._text import warn
+
+_LYCORIS_KINDS = {"hada": "LoHa", "lokr": "LoKr"}
+_PROBES = 64
+_LARGEST_GAP = 0.05
+
+
+def check_products(recipe: Recipe) -> None:
+    _refuse_quantised(recipe.models, recipe.mix.copied)
+    if recipe.request.dtype is not None:
+        _refuse_recasting(recipe.models[-1], recipe.request.dtype)
+    # `rebuild` stands for an average kept in training, which is of an adapter's factors too.
+    is_rebuilt = recipe.request.replaced is not None
+    if is_rebuilt or np.count_nonzero(recipe.shares) > 1:
+        paths = {name_of(x): x for x in recipe.models[-1].leaves if x not in recipe.mix.copied}
+        _refuse_other_alphas(recipe.models, paths)
+        if not is_rebuilt:
+            _warn_of_adapters(recipe.models, np.array(recipe.shares), paths)
+
+
+def _refuse_quantised(sources: Sequence[Source], copied: Collection[Path]) -> None:
+    """Refuses quantised weights that differ. A frozen base, as under QLoRA, is carried over."""
+    *others, last = sources
+    for path, scales in _quantised(last):
+        if path in copied and last.leaves[path].dtype.is_floating and set(scales) <= set(copied):
+            continue
+        # Under one scale, the mean of fp8 values is right. That of integers is never taken.
+        dtype = last.leaves[path].dtype
+        must_agree = scales if dtype.is_floating else [*scales, path]
+        for key, other in itertools.product(must_agree, others):
+            if not are_equal(other.leaves.get(key), last.leaves[key]):
+                raise ValueError(
+                    f"{name_of(path)!r} is quantised, as {dtype} with {name_of(scales[0])!r}, and "
+                    f"differs between {other.path} and {last.path}. Dequantise the models first, "
+                    "or their average would be wrong."
+                )
+
+
+def _refuse_recasting(source: Source, dtype: DType) -> None:
+    """The loader of a quantised model expects its weights and scales in their own types."""
+    for path, scales in _quantised(source):
+        for key in (path, *scales):
+            stored = source.leaves[key].dtype
+            if stored.is_floating and stored != dtype:
+                raise ValueError(
+                    f"{name_of(path)!r} in {source.path} is quantised, so {name_of(key)!r} must "
+                    f"stay {stored}. Drop --dtype or `dtype=`, or dequantise the models first."
+                )
+
+
+def _quantised(source: Source) -> Iterator[tuple[Path, list[Path]]]:
+    """Each packed weight that has scales, in its layer or at its place in a tree of scales."""
+    scales = {
+        path: name_of(path)
+        for path in source.leaves
+        if conventions.SCALE_WORDS.search(name_of(path))
+    }
+    by_layer: dict[str, list[Path]] = {}
+    for path, name in scales.items():
+        by_layer.setdefault(_layer_of(name), []).append(path)
+    for path, leaf in source.leaves.items():
+        is_integer_matrix = leaf.dtype.kind in "iu" and len(leaf.shape) > 1
+        is_packed = leaf.dtype.itemsize == 1 or is_integer_matrix
+        if not is_packed or leaf.dtype.kind == "b" or path in scales:
+            continue
+        place = name_of(path).split("/", 1)[-1]
+        own = by_layer.get(_layer_of(name_of(path)))
+        own = own or [scale for scale, name in scales.items() if place in name]
+        own = own or _unnamed_scales(source, path)
+        if own:
+            yield path, own
+
+
+def _unnamed_scales(source: Source, path: Path) -> list[Path]:
+    """Keras and Equinox only number their arrays. A kernel's bias and scale follow it."""
+    leaf = source.leaves[path]
+    if not path or not path[-1].isdecimal() or leaf.dtype.itemsize > 1 or len(leaf.shape) < 2:
+        return []
+    following = ((*path[:-1], str(int(path[-1]) + step)) for step in (1, 2))
+    return [x for x in following if x in source.leaves and _is_wide(source.leaves[x].dtype)]
+
+
+def _is_wide(dtype: DType) -> bool:
+    return dtype.is_floating and dtype.itemsize > 1
+
+
+def _layer_of(name: str) -> str:
+    return re.sub(r"[^./]*$", "", name)
+
+
+def _warn_of_adapters(
+    sources: Sequence[Source], shares: np.ndarray, paths: dict[str, Path]
+) -> None:
+    """Warns if the product of the mean factors is far from the mean of the products."""
+    adapters = [*_lora_pairs(paths), *_lycoris_groups(paths)]
+
+    @np.errstate(all="ignore")  # A NaN is the mix's to report.
+    def gap_of(adapter: tuple[str, list[Path]]) -> float:
+        kind, factors = adapter
+        measure = _matrix_product_gap if kind == "LoRA" else _outer_product_gap
+        return float(np.nan_to_num(measure(sources, shares, factors)))
+
+    gaps = each_of(gap_of, adapters, overlap=is_remote(sources[-1].path))
+    if gaps and max(gaps) > _LARGEST_GAP:
+        kind, factors = adapters[int(np.argmax(gaps))]
+        warn(
+            f"The mean of these {kind} factors is not the mean of the adapters: at "
+            f"{name_of(factors[0])!r} their product is {max(gaps):.0%} from it. Merge each adapter "
+            "into its base model, and average those."
+        )
+
+
+def _refuse_other_alphas(sources: Sequence[Source], paths: dict[str, Path]) -> None:
+    """Kohya's files keep each adapter's scale as an array beside its factors."""
+    *others, last = sources
+    layers = (match[1] for match in map(conventions.KOHYA_FACTOR.fullmatch, paths) if match)
+    alphas = [paths[f"{layer}.alpha"] for layer in layers if f"{layer}.alpha" in paths]
+    for path, other in itertools.product(alphas, others):
+        values = [source.leaves[path].read().astype(float) for source in (other, last)]
+        if (values[0] != values[1]).any():
+            raise ValueError(
+                f"The adapter's scale {name_of(path)!r} is {values[0]} in {other.path} but "
+                f"{values[1]} in {last.path}. Merge each into its base model, and average those."
+            )
+
+
+def _lora_pairs(paths: dict[str, Path]) -> Iterator[tuple[str, list[Path]]]:
+    for (left, right), name in itertools.product(conventions.LORA_FACTORS, paths):
+        if left in name and name.replace(left, right) in paths:
+            yield "LoRA", [paths[name], paths[name.replace(left, right)]]
+
+
+def _lycoris_groups(paths: dict[str, Path]) -> list[tuple[str, list[Path]]]:
+    groups: dict[tuple[str, ...], list[Path]] = {}
+    for name, path in paths.items():
+        match = ("hada_" in name or "lokr_" in name) and conventions.LYCORIS_FACTOR.fullmatch(name)
+        if match:
+            groups.setdefault(match.groups(), []).append(path)
+    return [(_LYCORIS_KINDS[key[1]], factors) for key, factors in groups.items()]
+
+
+def _matrix_product_gap(sources: Sequence[Source], shares: np.ndarray, pair: list[Path]) -> float:
+    """Relative to the mean product. A wide product is measured through 64 random columns."""
+    is_flax = "lora_a" in name_of(pair[0]) or "lora_kernel_a" in name_of(pair[0])
+    mean_product = mean_left = mean_right = np.float32(0)
+    for source, share in zip(sources, shares.astype(np.float32), strict=True):
+        left, right = (source.leaves[path].read().astype(np.float32) for path in pair)
+        left, right = _as_matrices(left, right, is_flax)
+        if left.shape[-1] != right.shape[-2] or left.shape[:-2] != right.shape[:-2]:
+            return 0.0
+        if right.shape[-1] > _PROBES:
+            random = np.random.default_rng(0)
+            right = right @ random.standard_normal((right.shape[-1], _PROBES), np.float32)
+        mean_product = mean_product + share * left @ right
+        mean_left = mean_left + share * left
+        mean_right = mean_right + share * right
+    miss = np.linalg.norm(mean_product - np.matmul(mean_left, mean_right))
+    return float(miss / np.linalg.norm(mean_product))
+
+
+def _as_matrices(left: np.ndarray, right: np.ndarray, is_flax: bool) -> tuple[np.ndarray, ...]:
+    if min(left.ndim, right.ndim) < 2:
+        return left.reshape(-1, 1), right.reshape(1, -1)
+    if left.ndim > 3 and not is_flax:  # PyTorch's convolution. Flax stacks layers in front.
+        left = left.reshape(len(left), -1)
+        right = right.reshape(len(right), -1)
+    fits = left.shape[-1] == right.shape[-2]
+    has_lower_rank_if_swapped = left.shape[-1] > right.shape[-1] == left.shape[-2]
+    if not fits or has_lower_rank_if_swapped:  # Some libraries store both transposed.
+        return right, left
+    return left, right
+
+
+def _outer_product_gap(sources: Sequence[Source], shares: np.ndarray, paths: list[Path]) -> float:
+    """The same for the outer product of all the factors, of which the adapter is a linear map.
+
+    The inner product of two outer products is the product of their factors' inner products.
+    """
+    inner_products = np.ones((len(sources) + 1,) * 2)
+    for path in paths:
+        factors = np.stack([source.leaves[path].read().astype(float).ravel() for source in sources])
+        factors = np.vstack([factors, shares @ factors])
+        inner_products *= factors @ factors.T
+    miss = np.append(shares, -1)
+    size = np.append(shares, 0)
+    return float(np.sqrt(abs(miss @ inner_products @ miss) / (size @ inner_products @ size)))

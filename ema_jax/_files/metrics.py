@@ -1,0 +1,100 @@
+"""What a trainer recorded with its checkpoints: metrics, and the history of its losses."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ema_jax._files import conventions
+from ema_jax._files.storage.listing import Folder
+from ema_jax._files.storage.locations import Location
+from ema_jax._paths import flattened, name_of
+
+
+class Criterion(NamedTuple):
+    metric: str
+    mode: str | None  # "min" or "max", if the record shows which.
+
+
+def recorded_metrics(checkpoint: Location) -> dict[str, Any]:
+    """What Orbax or a Hugging Face trainer recorded at this checkpoint. Nested names have `/`."""
+    folder = Folder(checkpoint)
+    item = folder.subfolders().get("metrics")
+    found: Any = {}
+    if file := folder.file(conventions.TRAINER_STATE_FILE):
+        state = file.whole.json_object()
+        for entry in _log(state):
+            if entry.get("step") == state.get("global_step"):
+                found |= entry
+    elif item and (file := item.file("metrics")):
+        found = file.whole.json()
+    elif file := folder.file(conventions.ORBAX_STEP_FILE):
+        found = file.whole.json_object().get("metrics")
+    flat = flattened(found) if isinstance(found, dict) else {}
+    return {name_of(path): value for path, value in flat.items() if isinstance(value, int | float)}
+
+
+def recorded_criterion(checkpoint: Location) -> Criterion | None:
+    """What the run itself ranked its checkpoints by, as far as its last checkpoint shows."""
+    file = Folder(checkpoint).file(conventions.TRAINER_STATE_FILE)
+    if file is not None:
+        return _trainer_criterion(file.whole.json_object())
+    metrics = list(recorded_metrics(checkpoint))  # Orbax does not record its `best_mode`.
+    return Criterion(metrics[0], None) if len(metrics) == 1 else None
+
+
+def _log(state: dict[str, Any]) -> list[dict[str, Any]]:
+    return [entry for entry in state.get("log_history") or () if isinstance(entry, dict)]
+
+
+def _trainer_criterion(state: dict[str, Any]) -> Criterion | None:
+    """The metric's name is only in a pickle. But its best value is here, and so is the log."""
+    best = state.get("best_metric")
+    history: dict[str, list[float]] = {}
+    for entry in _log(state):
+        for name, value in entry.items():
+            is_number = isinstance(value, int | float) and value == value
+            if name.startswith("eval") and is_number:
+                history.setdefault(name, []).append(value)
+    metrics = [name for name, values in history.items() if best in values]
+    if len(metrics) != 1:
+        return None
+    values = history[metrics[0]]
+    modes = [extreme.__name__ for extreme in (min, max) if extreme(values) == best]
+    return Criterion(metrics[0], modes[0] if len(modes) == 1 else None)
+
+
+def logged_losses(checkpoint: Location) -> dict[str, str]:
+    """The history in a transformers checkpoint, as `{"loss at step 10": "3.2"}`."""
+    file = Folder(checkpoint).file(conventions.TRAINER_STATE_FILE)
+    if file is None:
+        return {}
+    try:
+        log = _log(file.whole.json_object())
+    except ValueError:  # The weights do not need this file.
+        return {}
+    # As text, so that one NaN equals another.
+    return {
+        f"{name} at step {entry.get('step')}": repr(value)
+        for entry in log
+        for name, value in entry.items()
+        if name.endswith("loss") and name != "train_loss" and isinstance(value, int | float)
+    }
+
+
+def history_doubt(checkpoints: Sequence[Location]) -> str | None:
+    """For steps of one run in order: a warning, if two neighbours record different histories."""
+    previous: tuple[Location, dict[str, str]] | None = None
+    for checkpoint in checkpoints:
+        losses = logged_losses(checkpoint)
+        if not losses:
+            continue
+        if previous is not None:
+            earlier, earlier_losses = previous
+            for key, value in earlier_losses.items():
+                if losses.get(key, value) != value:
+                    return (
+                        f"{earlier} and {checkpoint} are of different runs, as after a restart: "
+                        f"their {conventions.TRAINER_STATE_FILE} has a {key} of {value} and of "
+                        f"{losses[key]}. Keep to one run with --until or --from."
+                    )
+        previous = checkpoint, losses
+    return None

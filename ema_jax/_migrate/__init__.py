@@ -1,0 +1,1 @@
+"""Changing the averages of a run in progress. Start with `migrate.py`."""

@@ -1,1 +1,0 @@
-"""The transform, and finding, checking and changing its state."""

@@ -1,1 +1,0 @@
-"""Around the train step: early stopping, BatchNorm statistics and reports."""

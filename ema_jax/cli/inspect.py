@@ -1,0 +1,130 @@
+"""`ema-jax inspect`."""
+
+import argparse
+import contextlib
+import importlib
+import json
+import textwrap
+from collections.abc import Iterator
+
+from ema_jax._files import conventions
+from ema_jax._files.checkpoints import Checkpoint, open_checkpoint, unreadable_parts
+from ema_jax._files.checks.models import describe
+from ema_jax._files.metrics import history_doubt
+from ema_jax._files.runs import Run, run_at
+from ema_jax._files.storage.listing import exists
+from ema_jax._files.storage.locations import location
+from ema_jax._files.stored_averages import counter_of, doubts_of
+from ema_jax._text import printable, warn
+from ema_jax.cli.report import (
+    Report,
+    Row,
+    decision_lines,
+    file_rows,
+    layout_rows,
+    leaf_rows,
+    metrics_of,
+    rows_table,
+)
+
+
+def run(arguments: argparse.Namespace) -> Report:
+    path = location(arguments.path)
+    if exists(path / conventions.TRACKER_MANIFEST):
+        return importlib.import_module("ema_jax.cli.rebuild").snapshots_report(
+            path, arguments.leaves
+        )
+    if not exists(path):
+        raise FileNotFoundError(f"There is no file {path}, and no such folder. Check the name.")
+    fields: Row = {}
+    lines = []
+    if listed := run_at(path, arguments.match):
+        fields["steps"] = _step_rows(listed)
+        lines += [rows_table(fields["steps"], "name", "step", "finished"), ""]
+        path = listed.finished[max(listed.finished)]
+
+    checkpoint = open_checkpoint(path)
+    stored = checkpoint.stored
+    fields |= {"path": str(path), "format": stored.format.name}
+    fields |= {"groups": layout_rows(checkpoint), "files": file_rows(stored)}
+    if arguments.leaves:
+        summed = checkpoint.layout.averaged
+        actions = {x: "averaged" if x in summed else "copied" for x in stored.leaves}
+        fields["leaves"] = leaf_rows(stored.leaves, actions)
+    lines.append(
+        printable(f"{path}: {fields['format']}, as `average --format same` would treat it")
+    )
+    lines += [*decision_lines(fields), "", *map(printable, _facts(checkpoint))]
+    if record := stored.record():
+        fields["record"] = record
+        lines += ["", *_record_lines(record)]
+    for doubt in _doubts(checkpoint):
+        warn(doubt)
+    return Report(fields, lines)
+
+
+def _step_rows(run: Run) -> list[Row]:
+    run.warn()
+    if doubt := history_doubt(list(run.finished.values())):
+        warn(doubt)
+    metrics = metrics_of([each.path for each in run.steps])
+    return [
+        {
+            "name": x.path.name,
+            "step": x.step,
+            "finished": x.finished,
+            "why": x.why,
+            "metrics": found,
+        }
+        for x, found in zip(run.steps, metrics, strict=True)
+    ]
+
+
+def _facts(checkpoint: Checkpoint) -> Iterator[str]:
+    layout = checkpoint.layout
+    if layout.model is None:
+        yield "An output of one model needs --item, with the path of one of these groups."
+    else:
+        taken = " and ".join(map(describe, layout.model.values()))
+        yield f"An output of one model takes {taken}."
+    for average in {each.branch: each for each in layout.averages}.values():
+        of = "" if average.weights is None else f", of {describe(average.weights)}"
+        age = f", at step {counter_of(average, 'ema_step', checkpoint)}" if average.states else ""
+        yield f"It holds the average {average.name!r}{of}{age}."
+    if checkpoint.stored.metadata:
+        yield "Its metadata:"
+    for key, text in sorted(checkpoint.stored.metadata.items()):
+        yield f"{key}: {textwrap.shorten(str(text), 200)}"
+
+
+def _doubts(checkpoint: Checkpoint) -> Iterator[str]:
+    layout = checkpoint.layout
+    yield from (f"{checkpoint.path} {doubt}" for doubt in layout.doubts)
+    yield from (group.doubt for group in layout.groups if group.doubt)
+    for average in layout.averages:
+        if not average.is_snapshot:
+            yield from doubts_of(average, checkpoint)
+        for state in average.states:
+            if problem := state.verdict.misplaced:
+                yield f"If this is a chain, the average is misplaced: {problem}."
+            if problem := state.verdict.doubt:
+                yield f"The average may be wrong: {problem}."
+    for name, error in unreadable_parts(checkpoint.stored).items():
+        yield f"{name} can only be copied. {error}"
+
+
+def _record_lines(record: Row) -> list[str]:
+    rest = {
+        key: x
+        for key, x in record.items()
+        if key not in ("version", "ema_jax", "inputs", "entries")
+    }
+    lines = [printable(f"Made by ema-jax {record.get('ema_jax')} from:")]
+    with contextlib.suppress(LookupError, TypeError, AttributeError):  # A later version may differ.
+        if kept := record.get("follow"):
+            steps = f"{kept['first_step']} to {kept['last_step']}"
+            lines.append(printable(f"{kept['count']} checkpoints, of steps {steps}. The last is:"))
+        lines.append(rows_table(record["inputs"], "name", "step", "weight"))
+    return lines + [
+        printable(f"{key}: {json.dumps(value)}") for key, value in rest.items() if value
+    ]

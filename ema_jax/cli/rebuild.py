@@ -1,0 +1,124 @@
+"""`ema-jax rebuild`, and `ema-jax inspect` for a Tracker's folder."""
+
+import argparse
+import dataclasses
+import json
+import math
+import re
+import textwrap
+from typing import Any
+
+import jax
+
+from ema_jax._files.checks import check
+from ema_jax._files.dtypes import dtype_of
+from ema_jax._files.mix.leaves import ArrayType
+from ema_jax._files.mix.mix import Mix
+from ema_jax._files.outputs import output_for
+from ema_jax._files.recipe import Recipe
+from ema_jax._files.storage.locations import Location
+from ema_jax._paths import some_names
+from ema_jax._text import printable
+from ema_jax.cli.arguments import carry_out, request_from
+from ema_jax.cli.horizon import chosen_schedule
+from ema_jax.cli.report import Report, decision_lines, recipe_report, snapshot_fields
+from ema_jax.posthoc._folder import VERSION, read_manifest, saved_steps
+from ema_jax.posthoc._ordinary import Flat
+from ema_jax.posthoc._rebuild import mix_of, plans
+from ema_jax.posthoc._runs import open_run
+from ema_jax.schedules import from_config, to_config
+
+_PATH_AND_DECAY = re.compile(r"([^{].*)=([-+.\deE]+)")
+
+
+def run(arguments: argparse.Namespace) -> Report | None:
+    jax.config.update("jax_platforms", "cpu")  # The accelerator may be a training job's.
+    request = request_from(arguments)
+    tracked = _all_tracked(arguments.tracked or [])
+
+    def prepare() -> Recipe:
+        run = open_run(arguments.directory, arguments.step, None, tracked, request, arguments.match)
+        target = chosen_schedule(arguments, run.step)
+        (planned,) = plans(run, [target])
+        mix = mix_of(run, [planned])
+        facts = {"step": run.step, "schedule": to_config(target), "error": planned.error}
+        summary: dict[str, Any] = {"rebuild": facts | {"tracked": arguments.tracked}}
+        if not math.isfinite(planned.error):
+            summary["rebuild"]["error"] = None  # JSON has no infinity.
+        recipe = run.recipe
+        if recipe is None:
+            output = output_for(request.output or "", request.format, None, None)
+            recipe = Recipe(request, (), mix, output)
+            summary["inputs"] = _snapshots_in(mix)
+        metadata = {
+            "step": str(run.step),
+            "schedule": json.dumps(facts["schedule"]),
+            "error": str(planned.error),
+        }
+        return check(dataclasses.replace(recipe, mix=mix, metadata=metadata, summary=summary))
+
+    recipe = carry_out(prepare, arguments)
+    if recipe is None:
+        return None
+    facts = recipe.summary["rebuild"]
+    error = float(recipe.metadata["error"])
+    target = from_config(facts["schedule"])
+    what = f": {target} at step {facts['step']:,}, with an error of {error:.2g}"
+    fields, lines = recipe_report(recipe, arguments, what)
+    if masked := recipe.mix.last.masked:
+        lines.append(f"The run's mask left out {len(masked)} leaves or subtrees.")
+    return Report(fields | facts, lines)
+
+
+def _snapshots_in(mix: Mix) -> list[dict[str, Any]]:
+    """Each step of a Tracker's that the mix reads, with the sum of its averages' weights."""
+    weights: dict[str, float] = {}
+    for source, weight in zip(mix.sources, mix.rows[0], strict=True):
+        weights[source.path.name] = weights.get(source.path.name, 0) + float(weight)
+    return [
+        {"name": name, "step": int(name.removeprefix("step_")), "weight": weight}
+        for name, weight in weights.items()
+    ]
+
+
+def _all_tracked(texts: list[str]) -> Any:
+    values = [_tracked(text) for text in texts]
+    if all(isinstance(value, dict) for value in values):
+        return {name: each for value in values for name, each in value.items()} or None
+    if len(values) > 1:
+        raise ValueError(
+            "--tracked is repeated, so each must name its average, as in --tracked PATH=DECAY."
+        )
+    return values[0]
+
+
+def _tracked(text: str) -> Any:
+    def parsed(value: Any) -> Any:
+        if isinstance(value, dict) and "name" not in value:
+            return {name: parsed(each) for name, each in value.items()}
+        return value if type(value) in (int, float) else from_config(value)
+
+    if match := _PATH_AND_DECAY.fullmatch(text):
+        return {match[1]: Flat(match[2])}
+    try:
+        return parsed(json.loads(text))
+    except json.JSONDecodeError as error:
+        raise ValueError(f"--tracked is neither a number, PATH=DECAY nor JSON ({error}).") from None
+
+
+def snapshots_report(path: Location, with_leaves: bool) -> Report:
+    manifest = read_manifest(path)
+    steps = saved_steps(path)
+    types = {x: ArrayType(shape, dtype_of(dtype)) for x, (shape, dtype) in manifest.leaves.items()}
+    fields = snapshot_fields(types, with_leaves)
+    fields["steps"] = [{"name": f"step_{step}", "step": step, "finished": True} for step in steps]
+    fields["schedules"] = list(map(to_config, manifest.schedules))
+    lines = [
+        printable(f"{path}: post-hoc snapshots, format version {VERSION}"),
+        f"schedules: {', '.join(map(str, manifest.schedules))}",
+        textwrap.fill(f"{len(steps)} steps: {', '.join(map(str, steps))}", 100),
+        *decision_lines(fields),
+    ]
+    if manifest.left_out:
+        lines.append(printable(f"The run's mask left out {some_names(manifest.left_out)}."))
+    return Report(fields, lines)

@@ -1,0 +1,251 @@
+"""`ema-jax search`."""
+
+import argparse
+import contextlib
+import dataclasses
+import hashlib
+import json
+import math
+import shlex
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+
+from ema_jax._files.checkpoints import open_checkpoints
+from ema_jax._files.checks import check
+from ema_jax._files.checks.output import check_spares_inputs
+from ema_jax._files.mix.mix import NotFinite
+from ema_jax._files.planning import plan
+from ema_jax._files.recipe import Recipe
+from ema_jax._files.scoring import Failure, ScoreLog, Scorer
+from ema_jax._files.search import BASELINE, STORED_AVERAGE, Candidate, explore
+from ema_jax._files.storage.commits import remove, scratch_beside
+from ema_jax._files.storage.files import Changed
+from ema_jax._files.storage.listing import is_folder
+from ema_jax._files.storage.locations import Location, PathLike, absolute, location, names_a_folder
+from ema_jax._files.write import write
+from ema_jax._text import printable, warn
+from ema_jax.cli.arguments import request_from
+from ema_jax.cli.average import chosen_steps
+from ema_jax.cli.plots import Plot
+from ema_jax.cli.report import Report, Row, input_rows, recipe_report, rows_table
+
+
+def run(arguments: argparse.Namespace) -> Report:
+    if arguments.budget < 1:
+        raise ValueError(f"--budget must be at least 1, but is {arguments.budget}.")
+    search = _Search(arguments)
+    if arguments.dry_run:
+        what = f", the best of up to {arguments.budget} averages of these"
+        return recipe_report(search.everything, arguments, what)
+    with _stopping_on_signals():
+        with scratch_beside(search.output) as folder:
+            search.explore(folder / search.output.name)
+        best = search.best()
+        write(lambda: check(search.recipe(best, search.request.output)))
+    if search.plot:
+        _draw(search, best, search.plot)
+
+    rows = {candidate: search.row(candidate) for candidate in search.scores}
+    fields = {"candidates": list(rows.values()), "best": rows[best], "output": arguments.output}
+    fields["command"] = _average_command(arguments, search, best)
+    shown = [row | {"score": "failed"} if row["score"] is None else row for row in rows.values()]
+    lines = [
+        rows_table(shown, "name", "score", "gain"),
+        "",
+        printable(f"Wrote {arguments.output}, the best of them: {best.name}. To make it again:"),
+        printable(fields["command"]),
+    ]
+    if len(rows) > 1 and all(row["gain"] == 0 for row in rows.values()):
+        lines.insert(1, "All scores are equal. Check that --eval reads the path that it is given.")
+    return Report(fields, lines)
+
+
+class _Search:
+    """Everything is checked as this is made, before the first evaluation."""
+
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._arguments = arguments
+        self.sign = 1 if arguments.mode == "min" else -1
+        self.request = request_from(arguments)
+        self.output = location(self.request.output or "")
+        self._scorer = Scorer(arguments.eval, arguments.metric)
+
+        arguments.all = arguments.all or (
+            len(arguments.files) == 1
+            and arguments.last is None
+            and is_folder(location(arguments.files[0]))
+        )
+        chosen = chosen_steps(arguments)
+        self.is_from_a_run = chosen is not None
+        self.inputs = open_checkpoints(arguments.files if chosen is None else chosen.values())
+        if len(self.inputs) < 2:
+            raise ValueError(
+                f"There is only one checkpoint, {self.inputs[0].path}, and so nothing to search. "
+                "Save more of them, or keep an average beside the run with `ema-jax follow`."
+            )
+        self.everything = check(plan(self.inputs, None, self.request, chosen))
+        known = [step for step in self.everything.steps if step is not None]
+        rises = len(known) == len(self.inputs) and known == sorted(set(known))
+        self.steps = known if rises else list(range(1, len(self.inputs) + 1))
+
+        self._check_side_outputs()
+        self.plot = Plot(arguments.plot) if arguments.plot else None
+        self._log = ScoreLog(arguments.log and location(arguments.log))
+        self.scores: dict[Candidate, float] = {}
+
+    def _check_side_outputs(self) -> None:
+        paths = [location(x) for x in (self._arguments.log, self._arguments.plot) if x]
+        for path in paths:
+            check_spares_inputs(path, [checkpoint.stored for checkpoint in self.inputs])
+            others = [absolute(x) for x in (self.output, *paths) if x is not path]
+            around = absolute(path), *absolute(path).parents
+            if is_folder(path) or any(other in around for other in others):
+                raise ValueError(
+                    f"{path} is a folder, or is or lies in another output of this command. Give "
+                    "--log and --plot files of their own, beside the output."
+                )
+
+    def recipe(self, candidate: Candidate, output: PathLike | None) -> Recipe:
+        """Not checked, since all the inputs were checked together."""
+        ema = self.request.ema or candidate is STORED_AVERAGE
+        request = dataclasses.replace(self.request, ema=ema, output=output)
+        last = slice(-candidate.length, None)
+        return plan(self.inputs[last], candidate.weights, request, self.everything.steps[last])
+
+    def explore(self, path: Location) -> None:
+        def loss_of(candidate: Candidate) -> float:
+            self.scores[candidate] = self._score(candidate, path)
+            return self.sign * self.scores[candidate]
+
+        explore(self.steps, loss_of, self._arguments.budget, self._has_average())
+
+    def _has_average(self) -> bool:
+        if self.request.ema or not self.inputs[-1].layout.averages:
+            return False
+        try:
+            check(self.recipe(STORED_AVERAGE, self.request.output))
+        except ValueError as error:
+            if not all(average.is_snapshot for average in self.inputs[-1].layout.averages):
+                warn(f"The stored average is not tried. {error}")
+            return False
+        return True
+
+    def _score(self, candidate: Candidate, path: Location) -> float:
+        """NaN for a candidate that failed."""
+        named = f"{path}/" if names_a_folder(self._arguments.output) else path
+        recipe = self.recipe(candidate, named)
+        facts = [self._arguments.eval, self._arguments.metric, recipe.identity()]
+        key = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+        score = self._log.scores.get(key)
+        if score is None or (candidate is BASELINE and math.isnan(score)):
+            try:
+                score = self._evaluate(recipe, path)
+            except (Failure, NotFinite, Changed) as error:
+                self._fail(candidate, error)
+                return math.nan
+            self._log.add(key, candidate.name, score)
+        if not math.isfinite(score):
+            self._fail(candidate, Failure("its score is not finite."))
+            return math.nan
+        if sys.stderr.isatty():
+            print(f"{len(self.scores) + 1}. {candidate.name}: {score:.6g}", file=sys.stderr)
+        return score
+
+    def _fail(self, candidate: Candidate, error: ValueError) -> None:
+        text = str(error) if isinstance(error, Failure) else printable(error)
+        if candidate is BASELINE:
+            path = printable(self.inputs[-1].path)
+            raise Failure(f"--eval failed on the baseline, made from {path}: {text}")
+        cause, *stderr = text.splitlines()
+        warn(" ".join([f"The candidate {candidate.name!r} failed: {cause}", *stderr[-1:]]))
+
+    def _evaluate(self, recipe: Recipe, path: Location) -> float:
+        try:
+            # Its doubts were raised for all the inputs together.
+            with warnings.catch_warnings(action="ignore"):
+                write(lambda: recipe)
+            return self._scorer.score(path)
+        finally:
+            remove(path)
+
+    def best(self) -> Candidate:
+        """Among equals, the one that was tried first."""
+        scored = [each for each, score in self.scores.items() if not math.isnan(score)]
+        return min(scored, key=lambda each: self.sign * self.scores[each])
+
+    def row(self, candidate: Candidate) -> Row:
+        score = self.scores[candidate]
+        has_failed = math.isnan(score)
+        return {
+            "name": candidate.name,
+            "inputs": input_rows(self.recipe(candidate, self.request.output)),
+            "score": None if has_failed else score,
+            "gain": None if has_failed else self.sign * (self.scores[BASELINE] - score) + 0.0,
+        }
+
+
+@contextlib.contextmanager
+def _stopping_on_signals() -> Iterator[None]:
+    """Makes SIGTERM and a closed terminal unwind as Ctrl-C does."""
+
+    def stop(number: int, _: object) -> None:
+        raise SystemExit(128 + number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    with contextlib.ExitStack() as restoring:
+        for name in ("SIGTERM", "SIGHUP"):
+            number = getattr(signal, name, None)
+            # One that is ignored, as under nohup, stays so.
+            if number and is_main and signal.getsignal(number) is not signal.SIG_IGN:
+                restoring.callback(signal.signal, number, signal.signal(number, stop))
+        yield
+
+
+def _average_command(arguments: argparse.Namespace, search: _Search, best: Candidate) -> str:
+    words = ["ema-jax", "average"]
+    if search.is_from_a_run:
+        # With --until, it gives the same once the run has gone on.
+        words += [arguments.files[0], "--until", str(search.everything.steps[-1])]
+        for name in ("match", "every"):
+            if getattr(arguments, name) is not None:
+                words += [f"--{name}", str(getattr(arguments, name))]
+        words += ["--last", str(best.length)]
+    else:
+        words += arguments.files[-best.length :]
+    if best.weights:
+        words += ["--weights", *(f"{weight:g}" for weight in best.weights)]
+    if arguments.ema or best is STORED_AVERAGE:
+        words.append("--ema")
+    for name in ("item", "format", "dtype"):
+        if getattr(arguments, name) is not None:
+            words += [f"--{name}", getattr(arguments, name)]
+    for name in ("include", "exclude"):
+        words += [f"--{name}={glob}" for glob in getattr(arguments, name)]
+    return shlex.join([*words, "-o", arguments.output])
+
+
+def _draw(search: _Search, best: Candidate, plot: Plot) -> None:
+    ax = plot.axes
+    for family, label in (("window", "mean of the last K"), ("power", "power of the step")):
+        tried = [each for each in search.scores if each.family == family]
+        points = sorted((each.mean_lag(search.steps), search.scores[each]) for each in tried)
+        if points:
+            ax.plot(*zip(*points, strict=True), "o-", label=label)
+    for candidate, style in ((BASELINE, "--"), (STORED_AVERAGE, ":")):
+        if not math.isnan(search.scores.get(candidate, math.nan)):
+            ax.axhline(
+                search.scores[candidate], color="gray", linestyle=style, label=candidate.name
+            )
+    ax.plot(
+        best.mean_lag(search.steps),
+        search.scores[best],
+        "*",
+        markersize=14,
+        label=f"best: {best.name}",
+    )
+    ax.set(xlabel="mean lag (steps)", ylabel="score")
+    ax.legend()
+    plot.save()

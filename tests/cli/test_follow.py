@@ -1,0 +1,342 @@
+"""`ema-jax follow`. Run as a module, this file is a trainer that keeps its last two checkpoints."""
+
+import json
+import os
+import pathlib
+import random
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from ema_jax._files import follow
+from ema_jax.cli import main
+
+STEPS = 200
+COMMAND = [sys.executable, "-c", "import sys, ema_jax.cli; sys.exit(ema_jax.cli.main())"]
+
+
+def weights(step):
+    noise = np.random.default_rng(step).normal(size=300)
+    return (1 + step / 1000 + noise / 100).astype(ml_dtypes.bfloat16)
+
+
+def save(step, w=None):
+    """In the order of the transformers Trainer."""
+    folder = pathlib.Path(f"run/checkpoint-{step}")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text("{}")
+    save_file({"w": weights(step) if w is None else np.float32([w])}, folder / "model.safetensors")
+    (folder / "optimizer.pt").write_text("state")
+    (folder / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+
+
+def once(*flags):
+    return main(["follow", "run", "-o", "kept", "--once", *flags])
+
+
+def kept():
+    (name,) = (name for name in os.listdir("kept") if not name.startswith("."))
+    return name, load_file(f"kept/{name}/model.safetensors")["w"]
+
+
+def steps_taken():
+    file = pathlib.Path("kept/.ema-jax-follow.json")
+    state = json.loads(file.read_text())["state"] if file.exists() else None
+    return state["step"] if state else 0
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(("flags", "shares"), [([], [1, 1, 1]), (["--decay=0.5"], [1, 2, 8])])
+def test_it_goes_on_from_where_it_was(capsys, flags, shares):
+    for step in (1, 2, 3, 5):
+        save(step, step)
+        assert once("--from=2", *flags) == once("--from=2", *flags) == 0
+        shutil.rmtree(f"run/checkpoint-{step - 1}", ignore_errors=True)
+    assert kept() == ("checkpoint-5", pytest.approx(np.average([2, 3, 5], weights=shares)))
+    assert sorted(os.listdir("kept/checkpoint-5")) == ["config.json", "model.safetensors"]
+    capsys.readouterr()
+    assert main(["inspect", "kept", "--json"]) == 0
+    record = json.loads(capsys.readouterr().out)["record"]
+    assert (record["follow"]["count"], record["follow"]["first_step"]) == (3, 2)
+
+
+def test_the_json_gives_the_share_of_each_new_input(capsys):
+    for step in (1, 2):
+        save(step)
+    assert once("--json", "--decay=0.5") == 0
+    found = json.loads(capsys.readouterr().out)
+    assert [x["weight"] for x in found["inputs"]] == pytest.approx([1 / 3, 2 / 3])
+    assert [x["action"] for x in found["groups"]] == ["averaged"]
+    assert kept()[1].dtype == ml_dtypes.bfloat16
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "safetensors",
+        "msgpack",
+        "npz",
+        "orbax",
+        "orbax step",
+        "zarr",
+        "folder",
+        "eqx",
+        "h5",
+        "keras",
+    ],
+)
+def test_its_step_loads_as_the_last_checkpoint_does(name):
+    from tests.libraries import LIBRARIES
+
+    library = LIBRARIES[name][0]
+    os.mkdir("run")
+    for step in (1, 2, 3):
+        library.save(f"run/step_{step}{library.suffix}", step)
+    assert once() == 0
+    inputs = [library.load(f"run/step_{step}{library.suffix}") for step in (1, 2, 3)]
+    found, optimizer = library.load(f"kept/step_3{library.suffix}")
+    for array, *arrays in zip(found, *(each[0] for each in inputs), strict=True):
+        assert array.dtype == arrays[0].dtype
+        eps = float(ml_dtypes.finfo(array.dtype).eps)
+        np.testing.assert_allclose(np.float64(array), np.float64(arrays).mean(0), rtol=2 * eps)
+    np.testing.assert_equal(optimizer, inputs[-1][1])
+
+
+def test_ema_item_and_exclude():
+    from flax import serialization
+
+    os.mkdir("run")
+    for n in (1, 3):
+        tree = {
+            key: {"w": np.float32([n * k]), "keep": np.float32([n])}
+            for k, key in enumerate(["params", "ema"], 1)
+        }
+        pathlib.Path(f"run/{n}").write_bytes(serialization.msgpack_serialize(tree | {"step": n}))
+    assert once("--ema", "--item=params", "--exclude=keep") == 0
+    found = serialization.msgpack_restore(pathlib.Path("kept/3").read_bytes())
+    assert found == {"params": {"w": 4, "keep": 3}, "ema": {"w": 4, "keep": 3}, "step": 3}
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize("place", [1, 2, 3])
+def test_a_checkpoint_that_is_not_finite_is_skipped(doubts, bad, place):
+    for step in (1, 2, 3):
+        save(step, bad if step == place else step)
+    assert once() == 0
+    assert f"checkpoint-{place} is skipped" in doubts.pop()
+    assert kept()[1] == (6 - place) / 2
+
+
+def test_a_checkpoint_that_vanishes_while_it_is_read(monkeypatch, doubts):
+    for step in (1, 2, 3):
+        save(step, step**2)
+        pathlib.Path(f"run/checkpoint-{step}/README.md").write_text("Not yet opened.")
+    real = follow.write
+
+    def after_rotation(prepare):
+        if prepare().models[-1].path.name == "checkpoint-2":
+            shutil.rmtree("run/checkpoint-2")
+        return real(prepare)
+
+    monkeypatch.setattr(follow, "write", after_rotation)
+    assert once() == 0
+    assert "checkpoint-2 is skipped" in doubts.pop()
+    assert kept() == ("checkpoint-3", 5)
+
+
+def test_it_waits_for_a_run_and_for_a_step_that_is_half_written(doubts):
+    assert once() == 0
+    assert "no folder run yet" in doubts.pop()
+    for step in (1, 3):
+        save(step, step)
+    os.truncate("run/checkpoint-3/model.safetensors", 20)
+    assert once() == 0
+    assert "tried again" in doubts.pop()
+    save(3, 3)
+    assert once() == 0 and kept() == ("checkpoint-3", 2)
+
+
+def test_a_step_from_before_a_restart_is_refused_until_it_is_moved_out(capsys):
+    for step, loss in [(1, 0.5), (2, 0.5), (4, 0.7)]:
+        save(step, step)
+        state = {"global_step": step, "log_history": [{"step": 1, "loss": loss}]}
+        pathlib.Path(f"run/checkpoint-{step}/trainer_state.json").write_text(json.dumps(state))
+    assert once() == 1
+    assert re.search("checkpoint-4 records another loss.*move it out", capsys.readouterr().err)
+    os.rename("run/checkpoint-4", "old")
+    save(3, 6)
+    assert once() == 0 and kept() == ("checkpoint-3", 3)
+
+
+@pytest.mark.parametrize(
+    ("change", "flags", "message"),
+    [
+        (lambda: None, ["--decay=0.9"], "began without --decay, and this is with --decay 0.9"),
+        (lambda: None, ["--exclude=w"], "began without --exclude"),
+        (lambda: shutil.rmtree("run/checkpoint-3"), [], "gone back.*last step is now 2"),
+        (lambda: save(1, 1), [], "gone back.*earlier steps have appeared"),
+        (lambda: save(3, 7), [], "gone back.*other weights"),
+        (lambda: save(4), [], "'w' is float32.1. in .* but bfloat16.300."),
+        (lambda: save(4, 4) or os.mkdir("kept/checkpoint-4"), [], "in the way"),
+    ],
+)
+def test_what_would_make_the_average_wrong_is_refused(capsys, change, flags, message):
+    for step in (2, 3):
+        save(step, step)
+    assert once() == 0
+    change()
+    assert once(*flags) == 1
+    assert re.search(message, capsys.readouterr().err)
+    assert load_file("kept/checkpoint-3/model.safetensors")["w"] == 2.5
+
+
+def test_an_earlier_step_that_someone_has_added_to_stays(doubts):
+    save(1, 1)
+    assert once() == 0
+    pathlib.Path("kept/checkpoint-1/results.txt").write_text("theirs")
+    save(3, 3)
+    assert once() == 0 and "checkpoint-1 stays" in doubts.pop()
+    assert os.path.exists("kept/checkpoint-1/results.txt")
+    assert load_file("kept/checkpoint-3/model.safetensors")["w"] == 2
+
+
+def test_a_folder_that_it_did_not_make_is_refused(capsys):
+    save(1)
+    os.makedirs("kept/checkpoint-0")
+    assert once() == 1 and "did not make" in capsys.readouterr().err
+    assert os.listdir("kept") == ["checkpoint-0"]
+
+
+@pytest.mark.slow
+def test_a_kill_before_any_operation_loses_nothing_and_counts_nothing_twice():
+    program = """
+import os, sys, ema_jax.cli
+left = int(sys.argv[1])
+def hook(event, _):
+    global left
+    left -= event in ("os.rename", "os.remove", "os.rmdir")
+    if left < 0:
+        os._exit(9)
+sys.addaudithook(hook)
+sys.exit(ema_jax.cli.main("follow run -o kept --once".split()))
+"""
+    for operations in range(200):
+        for folder in ("run", "kept"):
+            shutil.rmtree(folder, ignore_errors=True)
+        save(1, 1)
+        assert once() == 0
+        save(2, 2)
+        if not subprocess.run([sys.executable, "-c", program, str(operations)]).returncode:
+            break
+        assert any(os.path.exists(f"kept/checkpoint-{n}/model.safetensors") for n in (1, 2))
+        save(3, 6)
+        assert once() == 0 and kept() == ("checkpoint-3", 3)
+        assert len(os.listdir("kept")) == 4  # With the state, the average and the lock.
+    assert 10 < operations < 199
+
+
+def train():
+    """Resumes after the last step that was taken, and never runs so far ahead that one is lost."""
+    whole = [
+        int(x.parent.name[11:])
+        for x in pathlib.Path().glob("run/*/trainer_state.json")
+        if x.stat().st_size
+    ]
+    for step in range(max(whole, default=0) + 1, STEPS + 1):
+        while steps_taken() < step - 2:
+            time.sleep(0.002)
+        save(step)
+        for old in pathlib.Path("run").iterdir():
+            if int(old.name[11:]) <= step - 2:
+                shutil.rmtree(old)
+
+
+@pytest.mark.slow
+def test_beside_a_trainer_with_kills_of_both():
+    quick = "import ema_jax.cli.follow as f; f._SECONDS_BETWEEN_LOOKS = 0.005; " + COMMAND[-1]
+    commands = [
+        [sys.executable, __file__],
+        [sys.executable, "-c", quick, *"follow run -o kept --dtype float32".split()],
+    ]
+    processes = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for command in commands]
+    rng = random.Random(0)
+    deadline = time.time() + 500
+    try:
+        for moment in [*sorted(rng.sample(range(STEPS - 5), 16)), STEPS]:
+            while steps_taken() < moment:
+                assert time.time() < deadline and processes[1].poll() is None
+                time.sleep(0.002)
+            time.sleep(rng.random() / 30)
+            victim = rng.randrange(2)
+            if moment < STEPS:
+                processes[victim].kill()
+                processes[victim].wait()
+                processes[victim] = subprocess.Popen(commands[victim], stdout=subprocess.DEVNULL)
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+    name, found = kept()
+    true = np.float64([weights(step) for step in range(1, STEPS + 1)]).mean(0)
+    assert name == f"checkpoint-{STEPS}"
+    np.testing.assert_allclose(found, true, rtol=0, atol=3e-6)
+
+
+@pytest.mark.slow
+def test_a_second_ctrl_c_while_it_exits_prints_no_traceback():
+    program = (
+        "import atexit, signal, sys, time, ema_jax.cli\n"
+        "interrupt = lambda *_: signal.raise_signal(signal.SIGINT)\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "atexit.register(interrupt)\n"
+        "time.sleep = interrupt\n"
+        "sys.exit(ema_jax.cli.main())"
+    )
+    save(1)
+    command = [sys.executable, "-c", program, "follow", "run", "-o", "kept"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (-signal.SIGINT, "")
+
+
+if __name__ == "__main__":
+    train()
+
+
+def test_another_run_is_refused_and_a_moved_one_is_not(capsys):
+    save(1, 1), save(2, 2)
+    assert once() == 0
+    os.rename("run", "first")
+    save(3, 100)
+    os.rename("run", "second")
+    assert main(["follow", "second", "-o", "kept", "--once"]) == 1
+    assert "holds the average of ../run, and nothing shows" in capsys.readouterr().err
+    assert kept()[1] == 1.5
+
+    save(3, 6)
+    os.rename("run/checkpoint-3", "first/checkpoint-3")
+    assert main(["follow", "first", "-o", "kept", "--once"]) == 0
+    assert kept()[1] == 3
+
+
+@pytest.mark.parametrize(("step", "has_gap"), [(3, False), (6, True)])
+def test_checkpoints_that_were_missed_are_a_doubt(doubts, step, has_gap):
+    save(1, 1), save(2, 2)
+    assert once() == 0
+    shutil.rmtree("run")
+    save(step, 6)
+    assert once() == 0
+    assert kept()[1] == 3
+    if has_gap:
+        assert "from step 2 to 6, where its checkpoints were 1 apart" in doubts.pop()
