@@ -37,25 +37,36 @@ def demo() -> None:
     print_table(("Learning rate", "Average", "Raw, %", "Averaged, %"), rows)
 
 
-def rounding_error(decay: float, options: dict) -> str:
-    """Against float64, over five horizons of a slow walk of weights near 1.5."""
+def rounding_error(decay: float, options: dict, start: float, stride: float | None) -> str:
+    """Against float64, over five horizons of a random walk. By default it ends 0.1 away."""
     steps, rng = round(5 / (1 - decay)), np.random.default_rng(0)
-    walk = np.float32(1.5 + rng.normal(0, 0.1 / np.sqrt(steps), (steps, 32)).cumsum(0))
+    width = 32 if stride is None else 512
+    walk = np.float32(
+        start + rng.normal(0, stride or 0.1 / np.sqrt(steps), (steps, width)).cumsum(0)
+    )
     k = options.get("every", 1)
     seen = walk[k - 1 :: k]
-    expected = 1.5 * decay**steps + (1 - decay**k) * decay ** np.arange(0, steps, k)[::-1] @ seen
+    expected = start * decay**steps + (1 - decay**k) * decay ** np.arange(0, steps, k)[::-1] @ seen
     tx = ema_jax.ema(decay, dynamic=False, **options)
-    state, _ = jax.lax.scan(
-        lambda state, w: (tx.update(w * 0, state, w)[1], None), tx.init(jnp.full(32, 1.5)), walk
+    first = jnp.full(width, start)
+    state = ema_jax.set_ema(tx.init(first), first, step=0)
+    state, _ = jax.lax.scan(lambda state, w: (tx.update(w * 0, state, w)[1], None), state, walk)
+    return (
+        f"{np.linalg.norm(np.float64(state.ema_params) - expected) / np.linalg.norm(expected):.1e}"
     )
-    return f"{np.sqrt(np.mean((np.float64(state.ema_params) / expected - 1) ** 2)):.0e}"
 
 
 def main() -> None:
     print_machine()
-    decays = 0.99, 0.999, 0.9999, 0.99999, 0.999999
-    rows = [(name, *(rounding_error(d, o) for d in decays)) for name, o in STORAGE.items()]
-    print_table(("RMS relative error at decay", *map(str, decays)), rows)
+    for title, start, stride, decays in [
+        ("Slow walk near 1.5", 1.5, None, (0.99, 0.999, 0.9999, 0.99999, 0.999999)),
+        ("Steps of 3e-4 from 0.02", 0.02, 3e-4, (0.99, 0.999, 0.9999, 0.99999)),
+    ]:
+        rows = [
+            (name, *(rounding_error(decay, options, start, stride) for decay in decays))
+            for name, options in STORAGE.items()
+        ]
+        print_table((f"{title}: RMS relative error at decay", *map(str, decays)), rows)
     demo()
 
 

@@ -3,6 +3,8 @@
 import math
 import re
 
+from ema_jax._devices.first_step import FIRST_STEP
+
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?(%\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(?:, (.*))?$")
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"}
@@ -30,6 +32,8 @@ class Program:
         instructions, total = self.computations[computation], 0
         sizes = {name: _bytes(kind) for name, kind, *_ in instructions}
         for name, _, operation, operands, attributes in instructions:
+            if operation in ("conditional", "while") and FIRST_STEP in attributes:
+                continue  # It is taken once in a run.
             if operation == "conditional":
                 branches = re.findall(r"branch_computations=\{(.*?)\}", attributes)[0]
                 total += self.traffic(taken, branches.split(", ")[taken])

@@ -114,7 +114,7 @@ def ordinary(folder: pathlib.Path, params: Any, state: Any) -> None:
         for name, target in list(TARGETS.items())[:-1]:
             true = flat(ema_jax.ema_params(state, name=name))
             with warnings.catch_warnings(action="ignore"):
-                rebuilt, error = posthoc.rebuild(folder, target, tracked=tracked)
+                rebuilt, error = posthoc.rebuild(folder, target, tracked=tracked, max_error=1e9)
             miss = np.linalg.norm(flat(rebuilt) - true) / np.linalg.norm(true - flat(params))
             results.append((miss, miss / error))
         low, high = np.min(results, 0), np.max(results, 0)

@@ -19,6 +19,7 @@ __all__ = [
     "migrate",
     "momentum",
     "presets",
+    "project",
     "recompute_batch_stats",
     "schedules",
     "select",
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from ema_jax._lookup import ema_params, has_ema
     from ema_jax._mask import select
     from ema_jax._migrate.migrate import migrate
+    from ema_jax._project import project
     from ema_jax._report import metrics, summary
     from ema_jax._restart import set_ema
     from ema_jax._state import ParamsEmaState
@@ -64,6 +66,7 @@ else:
         "keep_best": "_keep_best",
         "metrics": "_report",
         "migrate": "_migrate.migrate",
+        "project": "_project",
         "recompute_batch_stats": "_batch_stats",
         "select": "_mask",
         "set_ema": "_restart",

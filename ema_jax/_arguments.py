@@ -38,15 +38,17 @@ def fraction(name: str, value: Any) -> Any:
                 "float32: for optax.inject_hyperparams, pass hyperparam_dtype=jnp.float32."
             )
         if isinstance(value, Tracer):
-            # Under jit the value is unknown, so it cannot be refused. One outside [0, 1] becomes
-            # NaN, which shows. Used as it is, it would give wrong weights that look plausible.
-            value = jnp.asarray(value, float)
-            return jnp.where((value >= 0) & (value <= 1), value, jnp.nan)
+            return clipped(value)  # Under jit it cannot be refused.
     elif isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"`{name}` must be a number in [0, 1], but is {value!r}.")
     if not 0 <= float(value) <= 1:
         raise ValueError(f"`{name}` must be in [0, 1], but is {value}.")
     return float(value)
+
+
+def clipped(decay: Any) -> jax.Array:
+    """A computed decay, within [0, 1]. A ramp passes 1 beyond its end, and then stays at 1."""
+    return jnp.clip(jnp.asarray(decay, float), 0, 1)
 
 
 def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
@@ -90,9 +92,13 @@ def step_count(step: Any) -> Any:
 
 
 def refuse_replicated(counter: Any) -> None:
-    """Refuses a state that is replicated for pmap, which shows as an axis on its counters."""
+    """Refuses several states in one, which shows as an axis on their counters."""
     if np.ndim(counter):
-        raise ValueError("This state is replicated. Pass flax.jax_utils.unreplicate(state).")
+        raise ValueError(
+            f"This state is replicated or batched: its step has shape {np.shape(counter)}. After "
+            "pmap, pass flax.jax_utils.unreplicate(state). After vmap, pass one member: "
+            "jax.tree.map(lambda x: x[0], state)."
+        )
 
 
 def one_number(score: Any) -> float:
@@ -140,6 +146,6 @@ def scalar_step(step: Any) -> Any:
     if jnp.ndim(step):
         raise ValueError(
             f"The step must be a scalar, but has shape {jnp.shape(step)}. "
-            "A replicated state must be updated inside pmap."
+            "Use a batched state inside jax.vmap, and a replicated one inside pmap."
         )
     return step

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ema_jax._paths import Path, PyTree, name_of
-from ema_jax._text import warn
 
 _LAST = (
     "another transform follows it in the chain, so it averages weights that the model never has. "
@@ -83,30 +82,20 @@ def _children(node: Any) -> Iterable[Any]:
     return (entries_of(node) or {}).values()
 
 
-class Verdict(NamedTuple):
-    """What is wrong with an average's place, and what only may be."""
-
-    misplaced: str | None = None
-    doubt: str | None = None
-
-    def __or__(self, other: "Verdict") -> "Verdict":
-        return Verdict(self.misplaced or other.misplaced, self.doubt or other.doubt)
-
-
 class Found(NamedTuple):
     """An average's state, or under `optax.partition` one part of it."""
 
     path: Path
     names: Path  # The named_chain entries that hold it, outermost first.
     state: Any  # Its fields are as they were stored: in NNX, in Flax's wrappers.
-    verdict: Verdict
+    misplaced: str | None  # What is wrong with its place in its chain, if anything.
     trail: Any  # Its Tracker's checksums. None if it belongs to no Tracker.
 
 
 def states_in(node: PyTree, path: Path = ()) -> Iterator[Found]:
     """Every state of `ema` in a tree."""
     if is_average(node):
-        yield Found(path, (), node, Verdict(), None)
+        yield Found(path, (), node, None, None)
         return
     entries = entries_of(node) or {}
     for key, child in entries.items():
@@ -116,9 +105,9 @@ def states_in(node: PyTree, path: Path = ()) -> Iterator[Found]:
             is_field = key in WRAPPED_STATES or key == "ema_switch"
             if _keys_are_names(node, path) and not is_field:
                 names = (key, *names)
-            verdict = _judge(node, key, fields(found.state)["ema_params"]) | found.verdict
+            problem = _judge(node, key, fields(found.state)["ema_params"]) or found.misplaced
             trail = found.trail or next(filter(is_trail, entries.values()), None)
-            yield found._replace(names=names, verdict=verdict, trail=trail)
+            yield found._replace(names=names, misplaced=problem, trail=trail)
 
 
 def _keys_are_names(node: PyTree, path: Path) -> bool:
@@ -148,15 +137,13 @@ def several(found: list[Found]) -> ValueError:
 
 
 def check_places(found: list[Found]) -> None:
-    """Refuses a misplaced average, and warns of one that may be."""
+    """Refuses a misplaced average."""
     for part in found:
-        if part.verdict.misplaced:
+        if part.misplaced:
             raise ValueError(
-                f"The average is misplaced: {part.verdict.misplaced}. If this is not a chain "
-                "(say, your own tuple of states), pass check_order=False."
+                f"The average is misplaced: {part.misplaced}. If it is as you mean it, or this is "
+                "not a chain (say, your own tuple of states), pass check_order=False."
             )
-    for doubt in dict.fromkeys(part.verdict.doubt for part in found if part.verdict.doubt):
-        warn(f"The average may be wrong: {doubt}. If it is as you mean it, pass check_order=False.")
 
 
 def one_average(everything: list[Found], name: str | None, check_order: bool) -> list[Found]:
@@ -217,56 +204,62 @@ def only_averages(node: Any, *, or_switches: bool = False) -> bool:
     return all(only_averages(part, or_switches=or_switches) for part in parts.values())
 
 
-def _judge(parent: Any, key: str, average: PyTree) -> Verdict:
-    """The verdict on an `average` that lies somewhere under this key of `parent`."""
+def _judge(parent: Any, key: str, average: PyTree) -> str | None:
+    """What is wrong with the place of an `average` somewhere under this key of `parent`."""
     is_measure_of_the_step = key == "measure_states" and only_averages(fields(parent)[key])
     if key in _NOT_THE_STEP and not is_measure_of_the_step:
-        return Verdict(
+        return (
             f"it is inside {_NOT_THE_STEP[key]}, which changes the updates after it. "
             "Put it outside: optax.chain(wrapped_optimizer, ema_jax.ema(...))"
         )
+    if _is_conditional(parent) and isinstance(parent, Mapping):
+        return (
+            "it is inside optax.conditionally_transform, so it is frozen while the weights move "
+            "on, unless that is conditionally_mask, which is stored alike"
+        )
     if _is_conditional(parent) and not _is_conditional_mask(parent):
-        return Verdict(
-            doubt="it is inside optax.conditionally_transform, so it is frozen while the condition "
+        return (
+            "it is inside optax.conditionally_transform, so it is frozen while the condition "
             "is false and the weights move on. Put it outside, and for a late start use "
             "ema(start_step=...)"
         )
     if (entries := chain_entries(parent)) is None:
-        return Verdict()
+        return None
     states = list(entries.values())
     place = list(entries).index(key)
     before = [state for state in states[:place] if not _is_masked_off(state, average)]
     after = [state for state in states[place + 1 :] if not _is_masked_off(state, average)]
-    return _judge_after(after) | _judge_before(before)
+    return _judge_after(after) or _judge_before(before)
 
 
-def _judge_after(states: list[Any]) -> Verdict:
+def _judge_after(states: list[Any]) -> str | None:
     if not all(map(only_averages, states)):
-        return Verdict(_LAST)
+        return _LAST
     # As a plain dict, conditionally_mask cannot be told from conditionally_transform.
     if holds(states, lambda node: _is_conditional(node) and isinstance(node, Mapping)):
-        return Verdict(doubt=f"if optax.conditionally_mask is in this chain, {_LAST}")
-    return Verdict()
+        return f"if optax.conditionally_mask is in this chain, {_LAST}"
+    return None
 
 
-def _judge_before(states: list[Any]) -> Verdict:
+def _judge_before(states: list[Any]) -> str | None:
     if holds(states, lambda node: has_fields(node, "mini_step", "gradient_step")):
-        return Verdict(
+        return (
             "it follows optax.MultiSteps, so it would advance on every mini-step. Put it inside: "
             "optax.MultiSteps(optax.chain(optimizer, ema_jax.ema(...)), k)"
         )
     if holds(states, lambda node: has_fields(node, "count", "grad_acc")):
-        return Verdict(
-            doubt="it follows optax.apply_every(k), so it advances on every mini-step and forgets "
+        return (
+            "it follows optax.apply_every(k), so it advances on every mini-step and forgets "
             "k times too fast. Use optax.MultiSteps(optax.chain(optimizer, ema_jax.ema(...)), k, "
-            "use_grad_mean=False), or ema(decay ** (1 / k), every=k)"
+            "use_grad_mean=False), or ema(decay ** (1 / k), every=k) "
+            "without this check"
         )
     if holds(states, _is_transparent_sam):
-        return Verdict(
-            doubt="it follows optax.contrib.sam, so it takes in the adversarial points too. "
+        return (
+            "it follows optax.contrib.sam, so it takes in the adversarial points too. "
             "Put it inside: sam(optax.chain(optimizer, ema_jax.ema(...)), adv_optimizer)"
         )
-    return Verdict()
+    return None
 
 
 def _is_transparent_sam(node: Any) -> bool:

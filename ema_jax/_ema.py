@@ -3,7 +3,6 @@
 Each step turns the decay into a rate, `1 - decay`, and gives that to `_kernel.step_tree`.
 """
 
-import contextvars
 import logging
 from typing import Any
 
@@ -14,7 +13,8 @@ from jax.dtypes import result_type
 from jax.typing import ArrayLike, DTypeLike
 
 from ema_jax._arguments import array_leaf, requested_dtype, step_count
-from ema_jax._devices.offload import offloaded, warn_if_on_device
+from ema_jax._devices.first_step import held
+from ema_jax._devices.offload import check_is_on_host, offloaded
 from ema_jax._devices.placement import (
     fresh_copy,
     scalar_beside,
@@ -26,6 +26,7 @@ from ema_jax._kernel import step_tree
 from ema_jax._mask import apply_mask
 from ema_jax._options import check_leaves, check_options, check_state
 from ema_jax._paths import Path, PyTree, name_of
+from ema_jax._start import is_unstarted, start_tree
 from ema_jax._state import ParamsEmaState
 from ema_jax._trees import by_path, is_placeholder, map_leaves, pair_up
 from ema_jax.schedules import Schedule
@@ -33,8 +34,6 @@ from ema_jax.schedules._decays import resolve
 from ema_jax.schedules._schedule import Decay
 
 _logger = logging.getLogger("ema_jax")
-# Set by `init_with_schedules`, and filled by the `init` of each `ema`.
-_schedules_made = contextvars.ContextVar[list[tuple[jax.Array, Schedule]]]("schedules_made")
 
 
 class Averaging(optax.GradientTransformationExtraArgs):
@@ -58,6 +57,8 @@ def ema(
 ) -> Averaging:
     """Keeps an average of the weights. Goes last in the chain, and leaves updates untouched.
 
+    The average starts from the weights that its first update is given, whatever `init` saw.
+
     Args:
         decay: A number, a schedule, or any `step -> decay` function.
         dynamic: Whether a number warms up, as `min(decay, (1 + t) / (10 + t))`, or is used flat.
@@ -67,7 +68,7 @@ def ema(
         mask: Which leaves to average: `select(...)`, or what `optax.masked` takes.
         dtype: What to store the average in. The default is float32 or wider. A 16-bit average
             is rounded stochastically.
-        compensated: Keep what rounding loses in a second tree. For decays of 0.99999 and above.
+        compensated: Keep what rounding loses in a second tree, for the last digits.
         skip_nonfinite: Skip and count an update in which any averaged weight is NaN or infinite.
         sharding: `shard_over(mesh, axis)`, to split the average of replicated weights.
         offload: Keep the average in pinned host memory.
@@ -93,15 +94,25 @@ def ema(
         if sharding is not None:
             average = sharding.split(average)
         beside = (average, params)
-        state = ParamsEmaState(
+        return ParamsEmaState(
             ema_step=scalar_beside(beside, 0, jnp.int32),
             ema_rate=scalar_beside(beside, 0, jnp.float32),
             ema_params=to_storage(average),
             ema_residual=to_storage(jax.tree.map(zero_floats, average)) if compensated else None,
             ema_skipped=scalar_beside(beside, 0, jnp.int32) if skip_nonfinite else None,
         )
-        _schedules_made.get([]).append((state.ema_rate, schedule))
-        return state
+
+    @jax.jit
+    def start(state: ParamsEmaState, params: PyTree) -> tuple[ParamsEmaState, jax.Array]:
+        average, flag = start_tree(
+            to_storage(state.ema_params),
+            params,
+            is_unstarted(state),
+            skip_nonfinite=skip_nonfinite,
+            sharding=sharding,
+            in_one_pass=not (schedule._skips or skip_nonfinite or offload or sharding),
+        )
+        return state._replace(ema_params=average), flag
 
     @jax.jit
     def step(state: ParamsEmaState, weights: PyTree) -> ParamsEmaState:
@@ -125,12 +136,15 @@ def ema(
     def update(
         updates: PyTree, state: ParamsEmaState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, ParamsEmaState]:
-        check_state(state, compensated, skip_nonfinite)
-        weights = _weights_after(updates, state, params)
+        check_state(state, params, compensated, skip_nonfinite)
+        weights = _averaged_part(state.ema_params, params)
         check_leaves(state.ema_params, params, mask, dtype)
         if offload:
-            warn_if_on_device(state)
-        return updates, step(state, weights)
+            check_is_on_host(state)
+        if skip_nonfinite or not schedule._copies_first:
+            state, has_ended = start(state, weights)
+            updates = held(updates, has_ended)
+        return updates, step(state, _after_step(weights, updates))
 
     return make_averaging(init, update, schedule)
 
@@ -210,28 +224,28 @@ def ema_update(
 _jitted_step = jax.jit(step_tree, static_argnames="may_skip")
 
 
-def _weights_after(updates: PyTree, state: ParamsEmaState, params: PyTree) -> PyTree:
-    """The averaged weights after the step, in the average's structure."""
-    if params is None:
-        raise ValueError(
-            "ema() averages the weights after the updates: call `tx.update(grads, opt_state, "
-            "params)`. If you do, a wrapper such as galore does not pass `params` on to the "
-            "average. Put it outside: optax.chain(wrapped_optimizer, ema_jax.ema(...)). "
-            "To average weights that you already have, use ema_update."
-        )
-    steps = by_path(updates)
+def _averaged_part(average: PyTree, params: PyTree) -> PyTree:
+    """The weights that the mask takes, in the average's structure."""
+    weights = [leaf for _, leaf in pair_up(average, params).values()]
+    return jax.tree.structure(average).unflatten(weights)
+
+
+def _after_step(weights: PyTree, updates: PyTree) -> PyTree:
+    changes = by_path(updates)
 
     def apply_update(path: Path, leaf: Any) -> Any:
-        change = steps.get(path)
+        change = changes.get(path)
         # Equinox has no update for a frozen leaf, and an integer leaf's gradient is float0.
-        if change is None or not jnp.issubdtype(result_type(change), jnp.number):
+        if (
+            is_placeholder(leaf)
+            or change is None
+            or not jnp.issubdtype(result_type(change), jnp.number)
+        ):
             return leaf
         # The very expression that the caller runs next, so XLA computes it once.
         return optax.apply_updates(leaf, change)
 
-    pairs = pair_up(state.ema_params, params)
-    weights = [apply_update(path, leaf) for path, (_, leaf) in pairs.items()]
-    return jax.tree.structure(state.ema_params).unflatten(weights)
+    return map_leaves(apply_update, weights)
 
 
 def make_averaging(init: Any, update: Any, schedule: Schedule) -> Averaging:
@@ -239,19 +253,3 @@ def make_averaging(init: Any, update: Any, schedule: Schedule) -> Averaging:
     transform = Averaging(init, update)
     transform.schedule = schedule
     return transform
-
-
-def init_with_schedules(
-    tx: optax.GradientTransformation, params: PyTree
-) -> tuple[PyTree, list[tuple[jax.Array, Schedule]]]:
-    """Runs `tx.init`, and also returns `(ema_rate, schedule)` for each `ema` in the chain.
-
-    An optax chain hides its stages, and a state holds no schedule. The `ema_rate` array tells whose
-    schedule it is, since wrappers and presets pass that array on as it is.
-    """
-    schedules: list[tuple[jax.Array, Schedule]] = []
-    token = _schedules_made.set(schedules)
-    try:
-        return tx.init(params), schedules
-    finally:
-        _schedules_made.reset(token)

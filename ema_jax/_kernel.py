@@ -11,24 +11,31 @@ from ema_jax._arguments import scalar_step
 from ema_jax._devices.branching import any_in_batch, run_if
 from ema_jax._devices.compensated import blend_compensated
 from ema_jax._devices.finite import all_finite
-from ema_jax._devices.leaf import Leaf, Stored
+from ema_jax._devices.leaf import Leaf, Pace, Stored
 from ema_jax._devices.offload import blend_offloaded
 from ema_jax._devices.placement import is_on_host, sharded_like, to_device
 from ema_jax._devices.shard_over import ShardOver
 from ema_jax._dtypes import is_averaged, is_narrow, storage_dtype
 from ema_jax._paths import Path, PyTree, name_of
-from ema_jax._rounding import leaf_seed, round_stochastically, widen_keeping_rounding
+from ema_jax._rounding import (
+    dither_for,
+    dithered,
+    leaf_seed,
+    round_stochastically,
+    widen_keeping_rounding,
+)
 from ema_jax._trees import pair_up
 
 
-def _move_towards(old: jax.Array, target: jax.Array, rate: jax.Array) -> jax.Array:
-    """The formula, with guards for the three cases that it gets wrong.
+def _move_towards(old: jax.Array, target: jax.Array, rate: jax.Array, dither: Any) -> jax.Array:
+    """The formula, with guards for the cases that it gets wrong.
 
     Each select has a scalar condition. A select by element, or of `old` itself, compiles to masked
     loads or stores, which are 1.4 times slower on AMD CPUs.
     """
     gap = _finite(old) - target  # Otherwise inf - inf would be NaN.
     gap = lax.select(rate != 0, gap, jnp.zeros_like(gap))  # Rate 0 must not let in a NaN.
+    gap = dithered(gap, _finite(old), dither)  # A tiny rate's steps must not be rounded away.
     new = old - rate.astype(old.dtype) * gap  # Subtracting keeps a -0.0.
     return lax.select(rate == 1, target, new)  # Rate 1 must not miss `target` by a rounding.
 
@@ -43,7 +50,7 @@ def blend(
     average: jax.Array,
     residual: jax.Array | None,
     weights: jax.Array,
-    rate: jax.Array,
+    pace: Pace,
     seed: jax.Array | None,
     leaf_shape: tuple[int, ...] | None = None,
 ) -> Stored:
@@ -53,25 +60,25 @@ def blend(
         average: The average so far, or a slice of it.
         residual: What rounding has lost from `average`, or None if that is not kept.
         weights: The weights after the optimizer's step.
-        rate: `1 - decay`.
+        pace: The rate, which is `1 - decay`, and its dither.
         seed: For the rounding of a 16-bit average. None for any other.
         leaf_shape: The whole leaf's shape, if `average` is a slice.
     """
     if not is_averaged(average.dtype):
-        return lax.select(rate != 0, weights, average), residual
+        return lax.select(pace.rate != 0, weights, average), residual
     if jnp.iscomplexobj(average):
         arrays = (average, residual, weights)
-        real = blend(*jax.tree.map(jnp.real, arrays), rate, None)
-        imaginary = blend(*jax.tree.map(jnp.imag, arrays), rate, None)
+        real = blend(*jax.tree.map(jnp.real, arrays), pace, None)
+        imaginary = blend(*jax.tree.map(jnp.imag, arrays), pace, None)
         return jax.tree.map(lax.complex, real, imaginary)
 
     wide = storage_dtype(average.dtype)
     old = average.astype(wide)
     target = widen_keeping_rounding(weights).astype(wide)
     if residual is None:
-        new = _move_towards(old, target, rate)
+        new = _move_towards(old, target, pace.rate, pace.dither)
     else:
-        new, residual = _move_compensated(old, residual, target, rate)
+        new, residual = _move_compensated(old, residual, target, pace.rate)
     if seed is not None:
         new = round_stochastically(new, average.dtype, seed, leaf_shape or new.shape)
     return new, residual
@@ -94,7 +101,7 @@ def step_tree(
         The next average and residual, and the rate used: 0 if non-finite weights were skipped.
     """
     step = scalar_step(step)
-    weights = _weights_for(average, params, sharding)
+    weights = weights_for(average, params, sharding)
     averages, structure = jax.tree.flatten(average)
     residuals = [None] * len(averages) if residual is None else structure.flatten_up_to(residual)
     stored = list(zip(averages, residuals, strict=True))
@@ -124,19 +131,20 @@ def step_tree(
 def _blend_leaves(
     stored: list[Stored], weights: list[jax.Array], rate: jax.Array, step: jax.Array
 ) -> list[Stored]:
+    pace = Pace(rate, dither_for(rate, step))
     leaves = []
     for index, ((average, residual), target) in enumerate(zip(stored, weights, strict=True)):
         seed = leaf_seed(step, index) if is_narrow(average.dtype) else None
         leaves.append(Leaf(average, residual, sharded_like(target, average), seed))
     # These two run the same `blend` on the leaves that need care, to save memory.
-    done = blend_offloaded(blend, leaves, rate) | blend_compensated(blend, leaves, rate)
+    done = blend_offloaded(blend, leaves, pace) | blend_compensated(blend, leaves, pace)
     return [
-        done.get(index) or blend(leaf.average, leaf.residual, leaf.weights, rate, leaf.seed)
+        done.get(index) or blend(leaf.average, leaf.residual, leaf.weights, pace, leaf.seed)
         for index, leaf in enumerate(leaves)
     ]
 
 
-def _weights_for(average: PyTree, params: PyTree, sharding: ShardOver | None) -> list[jax.Array]:
+def weights_for(average: PyTree, params: PyTree, sharding: ShardOver | None) -> list[jax.Array]:
     """The weights of each of the average's leaves, in its order, on the device."""
     weights = []
     for path, (average_leaf, weights_leaf) in pair_up(average, params).items():

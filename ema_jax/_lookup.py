@@ -18,8 +18,9 @@ from ema_jax._chains import (
 )
 from ema_jax._devices.placement import placed_like, without_gradient
 from ema_jax._paths import Path, PyTree
+from ema_jax._start import is_unstarted, unless_unstarted
 from ema_jax._state import ParamsEmaState, TrailState, restore_type
-from ema_jax._trees import join_parts, map_leaves, pair_up
+from ema_jax._trees import by_path, join_parts, map_leaves, pair_up, unwrapped
 
 
 def list_averages(opt_state: PyTree) -> list[Found]:
@@ -52,23 +53,25 @@ def read_state(opt_state: PyTree, name: str | None, check_order: bool) -> Params
     found = find_average(opt_state, name, check_order)
     parts = [part.state for part in found]
     average = join_parts([part.ema_params for part in parts], clash=several(found))
-    skipped = jax.tree.leaves([part.ema_skipped for part in parts])
+    skipped = list(by_path([part.ema_skipped for part in parts]).values())
     return ParamsEmaState(
-        ema_step=jax.tree.leaves(parts[0].ema_step)[0],
-        ema_rate=jax.tree.leaves(parts[0].ema_rate)[0],
+        ema_step=unwrapped(parts[0].ema_step),
+        ema_rate=unwrapped(parts[0].ema_rate),
         ema_params=average,
         ema_skipped=functools.reduce(jnp.maximum, skipped) if skipped else None,
     )
 
 
-def substitute_average(average: PyTree, params: PyTree) -> PyTree:
+def substitute_average(average: PyTree, params: PyTree, unstarted: Any) -> PyTree:
     """The average in the structure, dtypes and placement of `params`, which fill what it lacks."""
     pairs = pair_up(average, params)
 
     def choose(path: Path, leaf: Any) -> Any:
         if path in pairs:
-            averaged, _ = pairs[path]
-            leaf = placed_like(averaged, leaf)
+            averaged = placed_like(pairs[path][0], leaf)
+            if not isinstance(leaf, jax.ShapeDtypeStruct):
+                averaged = placed_like(unless_unstarted(unstarted, averaged, leaf), leaf)
+            leaf = averaged
         return without_gradient(leaf)
 
     return map_leaves(choose, params)
@@ -85,15 +88,15 @@ def ema_params(
         opt_state: An optimizer state, or any tree that holds one.
         params: The live weights. With them the result is a drop-in: their structure and dtypes,
             masked leaves taken live, no gradient and, outside jit, their sharding and memory.
-            Without them it is the average as stored.
+            Before the first update it equals them. Without them it is the average as stored.
         name: Which entry of an `optax.named_chain`, where there are several averages.
         check_order: Whether to refuse an average that is misplaced among optax's own
-            transforms, and to warn of one that may be misplaced.
+            transforms.
     """
     state = read_state(opt_state, name, check_order)
     if params is None:
         return state.ema_params
-    return substitute_average(state.ema_params, params)
+    return substitute_average(state.ema_params, params, is_unstarted(state))
 
 
 def has_ema(opt_state: PyTree, *, name: str | None = None, check_order: bool = True) -> bool:
@@ -102,3 +105,8 @@ def has_ema(opt_state: PyTree, *, name: str | None = None, check_order: bool = T
     if check_order:
         check_places(found)
     return bool(found)
+
+
+def are_the_same_average(opt_state: PyTree, name: str | None, other_name: str | None) -> bool:
+    first, second = (find_average(opt_state, x, check_order=False)[0] for x in (name, other_name))
+    return first.path == second.path

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.dtypes import result_type
 
-from ema_jax._arguments import INJECTED
+from ema_jax._arguments import INJECTED, scalar_step
 from ema_jax._devices.shard_over import ShardOver
 from ema_jax._dtypes import is_narrow, storage_dtype
 from ema_jax._mask import Selection, apply_mask
@@ -27,12 +27,22 @@ def check_options(decay: Any, mask: Any, dtype: Any, compensated: bool, sharding
         raise ValueError(f"`mask` is one flag, as if it had been called with a step. {INJECTED}")
 
 
-def check_state(state: ParamsEmaState, compensated: bool, skip_nonfinite: bool) -> None:
+def check_state(
+    state: ParamsEmaState, params: PyTree, compensated: bool, skip_nonfinite: bool
+) -> None:
     if not isinstance(state, ParamsEmaState):
         raise TypeError(
             f"Expected an initialised ParamsEmaState, but got a {type(state).__name__}. "
             "Make the state with `opt_state = tx.init(params)`, and restore checkpoints into it."
         )
+    if params is None:
+        raise ValueError(
+            "ema() averages the weights after the updates: call `tx.update(grads, opt_state, "
+            "params)`. If you do, a wrapper such as galore does not pass `params` on to the "
+            "average. Put it outside: optax.chain(wrapped_optimizer, ema_jax.ema(...)). "
+            "To average weights that you already have, use ema_update."
+        )
+    scalar_step(state.ema_step)
     was_compensated = state.ema_residual is not None
     was_skipping = state.ema_skipped is not None
     if was_compensated != compensated or was_skipping != skip_nonfinite:

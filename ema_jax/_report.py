@@ -6,13 +6,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from ema_jax._devices.placement import sharded_like, to_device
+from ema_jax._devices.placement import is_readable, sharded_like, to_device
 from ema_jax._dtypes import is_averaged, storage_dtype
 from ema_jax._lookup import find_average, read_state
 from ema_jax._paths import PyTree, name_of
+from ema_jax._start import is_unstarted
+from ema_jax._state import ParamsEmaState
 from ema_jax._text import table
 from ema_jax._trees import by_path, pair_up
+from ema_jax.schedules._decays import dynamic
+from ema_jax.schedules._schedule import float64_rates
 
 
 def metrics(
@@ -28,10 +33,13 @@ def metrics(
     """
     state = read_state(opt_state, name, check_order)
     if jnp.ndim(state.ema_step):
-        raise ValueError("This state is replicated. Call metrics inside pmap, or unreplicate it.")
+        raise ValueError(
+            f"This state is batched or replicated: its step has shape {jnp.shape(state.ema_step)}. "
+            "For each member's metrics, call jax.vmap(ema_jax.metrics)(opt_state, params)."
+        )
     all_pairs = pair_up(state.ema_params, params).values()
     pairs = [(average, live) for average, live in all_pairs if is_averaged(average.dtype)]
-    distance, relative = _distances(pairs)
+    distance, relative = _distances(pairs, is_unstarted(state))
     scalars = {
         "ema/step": jnp.array(state.ema_step),  # A copy outlives the state's donation.
         "ema/decay": 1 - state.ema_rate,
@@ -44,7 +52,9 @@ def metrics(
 
 
 @jax.jit
-def _distances(pairs: list[tuple[jax.Array, jax.Array]]) -> tuple[jax.Array, jax.Array]:
+def _distances(
+    pairs: list[tuple[jax.Array, jax.Array]], unstarted: Any
+) -> tuple[jax.Array, jax.Array]:
     """The norm of the average minus the weights, and that over the weights' norm."""
     squared_gap = jnp.float32(0)
     squared_norm = jnp.float32(0)
@@ -55,6 +65,7 @@ def _distances(pairs: list[tuple[jax.Array, jax.Array]]) -> tuple[jax.Array, jax
         is_constant_infinity = jnp.isinf(live) & (average == live)  # Such as an attention mask.
         squared_gap += _sum_of_squares(jnp.where(is_constant_infinity, 0, average - live))
         squared_norm += _sum_of_squares(jnp.where(is_constant_infinity, 0, live))
+    squared_gap = jnp.where(unstarted, 0, squared_gap)
     relative = jnp.where(squared_gap == 0, 0, jnp.sqrt(squared_gap / squared_norm))
     return jnp.sqrt(squared_gap), relative
 
@@ -68,7 +79,8 @@ def summary(
 ) -> str:
     """A table of which leaves are averaged, copied or left out, with dtypes and bytes.
 
-    It reads no values, so it also takes the result of `jax.eval_shape`.
+    It also says if the warm-up still sets the decay. It reads no weights, and takes the result of
+    `jax.eval_shape` too.
 
     Examples:
         >>> import ema_jax
@@ -80,7 +92,8 @@ def summary(
         w     averaged   (30, 20)  float32  2,400
         1 averaged, 1 copied, 1 left out: 2,404 bytes
     """
-    average = read_state(opt_state, name, check_order).ema_params
+    state = read_state(opt_state, name, check_order)
+    average = state.ema_params
     pair_up(average, params)  # Raises if these are another model's weights.
     parts = find_average(opt_state, name, check_order=False)
     residual = jax.tree.leaves([part.state.ema_residual for part in parts])
@@ -100,7 +113,22 @@ def summary(
     total = f"{tally}: {sum(row.bytes for row in rows):,} bytes"
     if residual_bytes := sum(map(_size_in_bytes, residual)):
         total += f", and {residual_bytes:,} for the residual"
-    return f"{table(_Row._fields, rows)}\n{total}"
+    return "\n".join([table(_Row._fields, rows), total, *_warm_up_note(state)])
+
+
+def _warm_up_note(state: ParamsEmaState) -> list[str]:
+    """A state holds no schedule, but its last rate shows whether the usual warm-up set that."""
+    if not (is_readable(state.ema_step) and is_readable(state.ema_rate)):
+        return []
+    step, rate = (np.asarray(x).flat[0].item() for x in (state.ema_step, state.ema_rate))
+    if not step or not math.isclose(
+        rate, float64_rates(dynamic(1), step - 1, step)[0], rel_tol=1e-6
+    ):
+        return []
+    return [
+        f"At step {step:,} the warm-up still sets the decay, so every decay from {1 - rate:.6g} up "
+        "has given this same average."
+    ]
 
 
 def _size_in_bytes(leaf: Any) -> int:

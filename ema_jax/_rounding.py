@@ -1,4 +1,4 @@
-"""Rounding at random, so that an average in few bits still follows small steps."""
+"""Rounding at random, so that an average still follows steps that are small beside its spacing."""
 
 from typing import Any
 
@@ -11,6 +11,36 @@ from ema_jax._dtypes import is_narrow
 
 _FLOAT32_MANTISSA_BITS = 23
 _FLOAT32_NAN = 0x7FC00000
+_FLOAT32_EXPONENT = 0x7F800000
+_GOLDEN_RATIO = 0x9E3779B9  # Its fractional part, in 32 bits.
+# Decays up to 0.9999 keep the plain formula's bits. Below this range, 1 / rate may overflow.
+_DITHERED_RATES = 1e-20, 0.99e-4
+
+
+def dither_for(rate: jax.Array, step: jax.Array) -> jax.Array:
+    """This step's noise for `dithered`, which is 0 unless the rate is tiny.
+
+    A float32 average stops moving once `rate * gap` is under half its spacing. Up to half a spacing
+    of noise makes the rounding unbiased. One number serves all elements, and multiples of the
+    golden ratio spread it so evenly over the steps that its errors cancel.
+    """
+    bits = step.astype(jnp.uint32) * np.uint32(_GOLDEN_RATIO)
+    noise = (bits >> 8).astype(jnp.float32) * 2.0**-24 - 0.5
+    rate = lax.stop_gradient(rate.astype(jnp.float32))
+    lowest, highest = _DITHERED_RATES
+    is_tiny = (lowest < rate) & (rate < highest)
+    return jnp.where(is_tiny, noise * 2.0**-_FLOAT32_MANTISSA_BITS / rate, 0)
+
+
+def dithered(gap: jax.Array, old: jax.Array, dither: jax.Array) -> jax.Array:
+    """`gap`, such that `rate * gap` has the noise. A gap of 0 gets none: constants never drift."""
+    if old.dtype != jnp.float32:
+        return gap
+    exponent = lax.bitcast_convert_type(old, jnp.uint32) & np.uint32(_FLOAT32_EXPONENT)
+    power_of_two = lax.bitcast_convert_type(exponent, jnp.float32)
+    # Never away from the weights: the spacing is finer below a power of two, and would trap it.
+    noise = lax.sign(gap) * lax.max(power_of_two * dither, -abs(gap))
+    return gap + lax.stop_gradient(noise)
 
 
 def round_stochastically(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
@@ -14,22 +13,17 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 from jax.typing import ArrayLike
 
-from ema_jax._collections import copy_old_values, follow
+from ema_jax._collections import copy_old_values, follow, starts_now
 from ema_jax._devices.placement import placed_like, scalar_beside
 from ema_jax._ema import ema_init
-from ema_jax._lookup import find_average, read_state, substitute_average
+from ema_jax._lookup import are_the_same_average, read_state, substitute_average
 from ema_jax._mask import mask_from_paths
 from ema_jax._migrate.migrate import choose_ema_name, migrate_with_names
 from ema_jax._paths import PyTree
-from ema_jax._restart import restart_from, set_ema
+from ema_jax._restart import restart_from, set_ema, statistics_under
+from ema_jax._start import is_unstarted
 from ema_jax._state import ParamsEmaState
 from ema_jax._trees import by_path
-
-_logger = logging.getLogger("ema_jax")
-_OWN_FIELD = (
-    "This state keeps `batch_stats` in a field of its own, so its variables would lack them. Drop "
-    "the field, and pass collections={'batch_stats': ...} to `create` and `apply_gradients`."
-)
 
 
 class TrainState(train_state.TrainState):
@@ -52,6 +46,16 @@ class TrainState(train_state.TrainState):
     ema_collections: dict[str, PyTree] = struct.field(default_factory=dict, kw_only=True)
     ema_name: str | None = struct.field(pytree_node=False, default=None, kw_only=True)
     check_order: bool = struct.field(pytree_node=False, default=True, kw_only=True)
+
+    def __new__(cls, *args: Any, **fields: Any) -> Self:
+        # Flax writes each subclass's `__init__` and `replace` anew, so the check must be here.
+        if "ema_params" in fields and "ema_params" not in cls.__dataclass_fields__:
+            raise TypeError(
+                "`ema_params` is no field: `tx` keeps the average, and `apply_gradients` updates "
+                "it. Drop the argument. To go on from an average of your own, call "
+                "state.set_ema({**state.variables, 'params': average}, step=state.step)."
+            )
+        return super().__new__(cls)
 
     @classmethod
     def create(
@@ -93,8 +97,6 @@ class TrainState(train_state.TrainState):
             **kwargs,
         )
         state._ema_state()  # Raises if there is no average, or a misplaced one.
-        if state._has_own_statistics():
-            _logger.warning(_OWN_FIELD)
         return state.replace(step=scalar_beside(params, 0, jnp.int32))
 
     @classmethod
@@ -147,7 +149,7 @@ class TrainState(train_state.TrainState):
         arguments["tx"] = optax.GradientTransformation(lambda params: opt_state, tx.update)
         new = cls.create(**arguments)
 
-        if is_kept and old_averages and _name_the_same_average(opt_state, name, new.ema_name):
+        if is_kept and old_averages and are_the_same_average(opt_state, name, new.ema_name):
             new = new.replace(ema_collections=copy_old_values(new.ema_collections, old_averages))
         return new.replace(tx=tx, step=placed_like(run_step, new.step))
 
@@ -199,10 +201,13 @@ class TrainState(train_state.TrainState):
         state = super().apply_gradients(grads=grads, collections=live, **kwargs)
         if not self.ema_collections:
             return state
+        before = self._ema_state()
         averages = follow(
             self.ema_collections,
+            {name: self.collections[name] for name in self.ema_collections},
             {name: live[name] for name in self.ema_collections},
-            self._ema_state().ema_step,
+            starts_now(self.opt_state, before),
+            before.ema_step,
             state._ema_state()._replace(ema_params=None),
         )
         return state.replace(ema_collections=averages)
@@ -210,10 +215,11 @@ class TrainState(train_state.TrainState):
     @property
     def ema_params(self) -> PyTree:
         """The averaged weights: a drop-in for `params`."""
-        average = self._ema_state().ema_params
+        state = self._ema_state()
+        average = state.ema_params
         if _has_fp8(self.params):
             average = {"params": average, OVERWRITE_WITH_GRADIENT: None}
-        return substitute_average(average, self.params)
+        return substitute_average(average, self.params, is_unstarted(state))
 
     @property
     def variables(self) -> dict[str, PyTree]:
@@ -225,39 +231,54 @@ class TrainState(train_state.TrainState):
         """The averaged weights and collections: a drop-in for `variables`."""
         # A collection that is not averaged gets a placeholder, and so is read live.
         averages = dict.fromkeys(self.collections) | self.ema_collections
-        return self._variables(self.ema_params, substitute_average(averages, self.collections))
+        averaged = substitute_average(averages, self.collections, is_unstarted(self._ema_state()))
+        return self._variables(self.ema_params, averaged)
 
-    def set_ema(self, variables: Mapping[str, PyTree], *, step: ArrayLike) -> Self:
-        """Restarts the average from `variables`, with its schedule at `step`.
+    def set_ema(
+        self, variables: Mapping[str, PyTree], *, step: ArrayLike | None = None, mask: PyTree = None
+    ) -> Self:
+        """Restarts the average from `variables`, with `step` and `mask` as for `ema_jax.set_ema`.
 
-        The live variables and `self.step` stay as they are.
+        The mask is over `params`, and the statistics of the layers that it takes restart too. The
+        live variables and `self.step` stay as they are.
         """
         for name in ("params", *self.ema_collections):
             if name not in variables:
                 raise ValueError(
                     f"`variables` has no {name!r}. Pass a dict shaped like `state.variables`."
                 )
+        params = variables["params"]
         opt_state = set_ema(
             self.opt_state,
-            variables["params"],
+            params,
             step=step,
+            mask=mask,
             name=self.ema_name,
             check_order=self.check_order,
         )
-        followed = {name: variables[name] for name in self.ema_collections}
-        averages = restart_from(self.ema_collections, followed)
+        unstarted = is_unstarted(self._ema_state())
+        averages = {
+            name: restart_from(
+                average,
+                variables[name],
+                chosen=statistics_under(mask, params, variables[name]),
+                unstarted=unstarted,
+            )
+            for name, average in self.ema_collections.items()
+        }
         return self.replace(opt_state=opt_state, ema_collections=averages)
 
     def _variables(self, params: PyTree, collections: dict[str, PyTree]) -> dict[str, PyTree]:
-        if self._has_own_statistics():
-            raise ValueError(_OWN_FIELD)
+        own_statistics = jax.tree.leaves(getattr(self, "batch_stats", None))
+        if own_statistics and "batch_stats" not in self.collections:
+            raise ValueError(
+                "This state keeps `batch_stats` in a field of its own, so its variables would lack "
+                "them. Drop the field, and pass collections={'batch_stats': ...} to `create` and "
+                "`apply_gradients`."
+            )
         if _has_fp8(params):
             return {**params, **collections}
         return {"params": params, **collections}
-
-    def _has_own_statistics(self) -> bool:
-        own = jax.tree.leaves(getattr(self, "batch_stats", None))
-        return bool(own) and "batch_stats" not in self.collections
 
     def _ema_state(self) -> ParamsEmaState:
         return read_state(self.opt_state, self.ema_name, self.check_order)
@@ -290,9 +311,3 @@ def _has_fp8(params: PyTree) -> bool:
 def _trained_part(params: PyTree) -> PyTree:
     """The part of `params` that the optimizer sees."""
     return params["params"] if _has_fp8(params) else params
-
-
-def _name_the_same_average(opt_state: PyTree, name: str | None, other_name: str | None) -> bool:
-    first = find_average(opt_state, name, check_order=False)[0]
-    second = find_average(opt_state, other_name, check_order=False)[0]
-    return first.path == second.path

@@ -8,12 +8,13 @@ A placeholder is the `None` or `optax.MaskedNode()` that stands where a tree lea
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.core import Tracer
 
 from ema_jax._chains import entries_of
 from ema_jax._paths import WRAPPER_KEY, Path, PyTree, name_of, prefixes, some_names
@@ -31,7 +32,8 @@ def is_tree_leaf(node: Any) -> bool:
 
 def is_flax_wrapper(node: Any) -> bool:
     """Whether this is a wrapper in memory. Duck-typed, so that NNX stays unimported."""
-    return hasattr(type(node), "unbox") or hasattr(type(node), "get_metadata")
+    kind = type(jax.typeof(node) if isinstance(node, Tracer) else node)  # hijax's are traced whole.
+    return hasattr(kind, "unbox") or hasattr(kind, "get_metadata")
 
 
 def unwrapped(node: Any) -> Any:
@@ -40,10 +42,17 @@ def unwrapped(node: Any) -> Any:
     has_wrapper_key = isinstance(node, Mapping) and node.keys() == {WRAPPER_KEY}
     if has_wrapper_key and is_tree_leaf(node[WRAPPER_KEY]):
         return node[WRAPPER_KEY]
-    if is_flax_wrapper(node):
+    if is_flax_wrapper(node) and not is_tree_leaf(node):
         contents = jax.tree.leaves(node, is_leaf=lambda child: child is not node)
         return unwrapped(contents[0])
-    return node
+    return _value_of(node)
+
+
+def _value_of(leaf: Any) -> Any:
+    """What a mutable leaf holds now: a `jax.Ref`, or an NNX variable with `hijax=True`."""
+    if is_flax_wrapper(leaf):
+        leaf = leaf.get_value()
+    return leaf[...] if isinstance(leaf, jax.Ref) else leaf
 
 
 def children(node: Any) -> tuple[list[tuple[str, Any]], Any]:
@@ -66,13 +75,14 @@ def map_leaves(
 ) -> PyTree:
     """Maps `function(path, leaf)` over leaves and placeholders.
 
-    Flax's wrappers stay in the result, and add nothing to a path.
+    Flax's wrappers stay in the result, and add nothing to a path. A mutable leaf is read, and
+    the result has what `function` gives in its place.
     """
 
     def visit(keys: Any, node: Any) -> Any:
         path = (*prefix, *(jax.tree_util.keystr((key,), simple=True) for key in keys))
-        if not is_flax_wrapper(node):
-            return function(path, node)
+        if not is_flax_wrapper(node) or is_tree_leaf(node):
+            return function(path, _value_of(node))
         contents, wrapper = children(node)
         mapped = [map_leaves(function, child, path, is_leaf) for _, child in contents]
         return wrapper.unflatten(mapped)
@@ -93,10 +103,13 @@ def by_path(tree: PyTree, *, placeholders: bool = False) -> dict[Path, Any]:
     return leaves
 
 
-def pair_up(kept: PyTree, params: PyTree, noun: str = "average") -> dict[Path, tuple[Any, Any]]:
+def pair_up(
+    kept: PyTree, params: PyTree, noun: str = "average", any_shape: Container[Path] = ()
+) -> dict[Path, tuple[Any, Any]]:
     """`(leaf of kept, leaf of params)` by path. `kept` is an average, or what errors call `noun`.
 
-    Raises unless the two agree in paths and shapes, apart from the placeholders in `kept`.
+    Raises unless the two agree in paths and shapes, apart from the placeholders in `kept`, and
+    the shapes at the paths in `any_shape`.
     """
     held = by_path(kept, placeholders=True)
     live = by_path(params)
@@ -104,7 +117,7 @@ def pair_up(kept: PyTree, params: PyTree, noun: str = "average") -> dict[Path, t
     for path, leaf in held.items():
         if is_placeholder(leaf):
             continue
-        if path not in live or jnp.shape(leaf) != jnp.shape(live[path]):
+        if path not in live or (jnp.shape(leaf) != jnp.shape(live[path]) and path not in any_shape):
             raise _leaf_error(path, held, live, noun)
         pairs[path] = (leaf, live[path])
     for path in live:

@@ -9,15 +9,15 @@ import optax
 from jax.typing import ArrayLike
 
 from ema_jax import _batch_stats
-from ema_jax._collections import copy_old_values, follow
+from ema_jax._collections import copy_old_values, follow, starts_now
 from ema_jax._devices.placement import fresh_copy, without_gradient
 from ema_jax._ema import ema_init
-from ema_jax._lookup import has_ema, read_state, substitute_average
+from ema_jax._lookup import are_the_same_average, has_ema, read_state, substitute_average
 from ema_jax._migrate.migrate import choose_ema_name, migrate_with_names
 from ema_jax._paths import Path, PyTree, unwrapped_path
-from ema_jax._restart import restart_from, set_ema
+from ema_jax._restart import restart_from, set_ema, statistics_under
+from ema_jax._start import is_unstarted
 from ema_jax._state import ParamsEmaState
-from ema_jax._text import warn
 from ema_jax._trees import by_path, is_flax_wrapper, map_leaves, unwrapped
 
 try:
@@ -68,10 +68,15 @@ class Optimizer(nnx.Optimizer):
 
     def update(self, model: nnx.Module, grads: PyTree, /, **kwargs: Any) -> optax.Updates:
         """Takes an optimizer step, which advances the averages."""
-        before = self._ema_state().ema_step
+        before = self._ema_state()
+        starts = starts_now(self.opt_state, before)
         updates = super().update(model, grads, **kwargs)
         after = self._ema_state()._replace(ema_params=None)
-        averages = follow(_as_pure(self.ema_collections), self._followed(model), before, after)
+        # The forward pass has changed the statistics already, so their average starts from those.
+        live = self._followed(model)
+        averages = follow(
+            _as_pure(self.ema_collections), live, live, starts, before.ema_step, after
+        )
         nnx.update(self.ema_collections, averages)
         return updates
 
@@ -82,37 +87,48 @@ class Optimizer(nnx.Optimizer):
     def _ema_state(self) -> ParamsEmaState:
         return read_state(self.opt_state, self.ema_name, self.check_order)
 
+    def _follows(self, name: str | None) -> bool:
+        """Whether the averaged statistics belong to the average of that name."""
+        return are_the_same_average(self.opt_state, self.ema_name, name)
+
     def _followed(self, model: nnx.Module) -> PyTree:
         return _as_pure(nnx.state(model, self.ema_filter))
 
 
 def restart(
-    model: nnx.Module, optimizer: nnx.Optimizer, *, step: ArrayLike, name: str | None = None
+    model: nnx.Module,
+    optimizer: nnx.Optimizer,
+    *,
+    step: ArrayLike | None = None,
+    mask: PyTree = None,
+    name: str | None = None,
 ) -> None:
     """Restarts the average from `model`, in place. The rest of the optimizer stays as it is.
 
-    Call it after loading weights into a model that already has its optimizer, or the average would
-    still hold the old ones.
+    Call it after replacing weights in mid-run, or the average would still hold the old ones.
 
     Args:
         model: The model to restart from. Its variables are copied.
         optimizer: An `nnx.Optimizer` whose chain ends in `ema`, or this module's `Optimizer`, whose
             averaged statistics restart too.
-        step: Where the schedule goes on from: 0 warms up anew.
+        step: As for `ema_jax.set_ema`.
+        mask: As for `ema_jax.set_ema`. The statistics of the layers that it takes restart too.
         name: Which entry of an `optax.named_chain`, where there are several averages.
     """
     _check_optimizer(optimizer)
-    own_name = getattr(optimizer, "ema_name", None)
-    opt_state = set_ema(
-        _as_pure(optimizer.opt_state),
-        nnx.state(model, optimizer.wrt),
-        step=step,
-        name=name or own_name,
-        check_order=getattr(optimizer, "check_order", True),
-    )
-    follows_another = name is not None and own_name not in (None, name)
-    if isinstance(optimizer, Optimizer) and not follows_another:
-        averages = restart_from(_as_pure(optimizer.ema_collections), optimizer._followed(model))
+    name = name or getattr(optimizer, "ema_name", None)
+    check_order = getattr(optimizer, "check_order", True)
+    params = nnx.state(model, optimizer.wrt)
+    old_state = _as_pure(optimizer.opt_state)
+    opt_state = set_ema(old_state, params, step=step, mask=mask, name=name, check_order=check_order)
+    if isinstance(optimizer, Optimizer) and optimizer._follows(name):
+        live = optimizer._followed(model)
+        averages = restart_from(
+            _as_pure(optimizer.ema_collections),
+            live,
+            chosen=statistics_under(mask, params, live),
+            unstarted=is_unstarted(optimizer._ema_state()),
+        )
         nnx.update(optimizer.ema_collections, averages)
     nnx.update(optimizer.opt_state, nnx.state(opt_state))
 
@@ -138,20 +154,24 @@ def ema_model(
         share: Use `model`'s own arrays for what is not averaged, such as LoRA's frozen base. The
             result then lasts until `model` is donated.
     """
-    averages: dict[Path, Any] = {}
     if isinstance(optimizer, Optimizer):
         name = name or optimizer.ema_name
         check_order = check_order and optimizer.check_order
-        if optimizer.ema_name not in (None, name) and jax.tree.leaves(optimizer.ema_collections):
-            warn(
-                f"The averaged statistics belong to {optimizer.ema_name!r}, not to {name!r}. "
-                "Give this model its own with ema_jax.nnx.recompute_batch_stats."
-            )
-        statistics = substitute_average(optimizer.ema_collections, optimizer._followed(model))
-        averages |= by_path(statistics)
     state = read_state(optimizer.opt_state, name, check_order)
+    unstarted = is_unstarted(state)
+    averages: dict[Path, Any] = {}
+    if isinstance(optimizer, Optimizer) and jax.tree.leaves(optimizer.ema_collections):
+        if not optimizer._follows(name):
+            raise ValueError(
+                f"The averaged statistics belong to another average than {name!r}. Take its "
+                "weights alone: `other = nnx.clone(model)`, and `nnx.update(other, "
+                f"ema_jax.ema_params(optimizer.opt_state, nnx.state(model, optimizer.wrt), "
+                f"name={name!r}))`. Then give it statistics with ema_jax.nnx.recompute_batch_stats."
+            )
+        live = optimizer._followed(model)
+        averages |= by_path(substitute_average(optimizer.ema_collections, live, unstarted))
     params = nnx.state(model, optimizer.wrt)
-    averaged = by_path(substitute_average(state.ema_params, params))
+    averaged = by_path(substitute_average(state.ema_params, params, unstarted))
     averages |= {path: averaged[path] for path in by_path(state.ema_params)}
     return _copy_model(model, averages, share)
 
@@ -267,4 +287,12 @@ def _copy_model(model: Model, replacements: dict[Path, Any], share: bool = False
         return without_gradient(leaf)
 
     structure, state = nnx.split(model)
-    return nnx.merge(structure, map_leaves(copy, state))
+    copies = map_leaves(copy, state)
+    return nnx.merge(structure, jax.tree.map(_as_mutable_as, state, copies))
+
+
+def _as_mutable_as(original: Any, value: Any) -> Any:
+    """`value` in a new variable or `jax.Ref`, if `original` is one that JAX takes for a leaf."""
+    if is_flax_wrapper(original):  # It has hijax=True.
+        return original.var_type(value, **original.get_metadata())
+    return jax.new_ref(value) if isinstance(original, jax.Ref) else value

@@ -13,6 +13,9 @@ from ema_jax._arguments import fraction, integer
 from ema_jax._devices.placement import zero_floats
 from ema_jax._ema import Averaging, ema, make_averaging
 from ema_jax._paths import PyTree
+from ema_jax._restart import restart_from, set_ema
+from ema_jax._start import is_unstarted
+from ema_jax._state import ParamsEmaState
 from ema_jax._switch import switch_ema
 from ema_jax.schedules import (
     Schedule,
@@ -235,8 +238,22 @@ def _preset(
 
     def init(params: PyTree) -> Any:
         state = inner.init(params)
-        if from_zero:
-            state = state._replace(ema_params=jax.tree.map(zero_floats, state.ema_params))
-        return state._replace(ema_step=state.ema_step + step)
+        if not from_zero:
+            return state
+        return set_ema(state, jax.tree.map(zero_floats, state.ema_params), step=0)
 
-    return make_averaging(init, inner.update, schedule)
+    def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
+        if step and isinstance(state, ParamsEmaState) and params is not None:
+            state = _begun_at(step, state, params)
+        return inner.update(updates, state, params)
+
+    return make_averaging(init, update, schedule)
+
+
+def _begun_at(step: int, state: ParamsEmaState, params: PyTree) -> ParamsEmaState:
+    """Only a count of 0 shows that an average has not started, so it jumps at the first update."""
+    unstarted = is_unstarted(state)
+    if unstarted is False:
+        return state
+    average = restart_from(state.ema_params, params, chosen=(), unstarted=unstarted)
+    return state._replace(ema_step=state.ema_step + step * unstarted, ema_params=average)

@@ -81,12 +81,8 @@ def train(run: pathlib.Path, steps: int) -> TrainerState:
     with new_trainer(run, tx, steps) as trainer:
         state = initial_state(trainer)
         if state.step == 0:
-            pretrained = new_model(seed=1)  # A stand-in for weights that you load.
-            # >>> Restart it after loading weights
-            state = dataclasses.replace(state, model=pretrained)
-            opt_state = ema_jax.set_ema(state.opt_state, state.trainable_model, step=0)
-            state = dataclasses.replace(state, opt_state=opt_state)
-            # <<<
+            # A stand-in for weights that you load.
+            state = dataclasses.replace(state, model=new_model(seed=1))
         return trainer.train(state, TRAIN_BATCHES[int(state.step) :]).state
 
 

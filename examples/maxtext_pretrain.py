@@ -42,8 +42,7 @@ get_optimizer = optimizers.get_optimizer
 
 
 def get_averaging_optimizer(*args, **kwargs):
-    # MaxText loads weights after it builds the optimizer. start_step=1 begins at the loaded ones.
-    return optax.chain(get_optimizer(*args, **kwargs), ema_jax.ema(0.999, start_step=1))
+    return optax.chain(get_optimizer(*args, **kwargs), ema_jax.ema(0.999))
 
 
 optimizers.get_optimizer = get_averaging_optimizer
@@ -93,7 +92,7 @@ def add_mid_run(old_run: pathlib.Path, new_run: pathlib.Path) -> None:
     # >>> Add it mid-run
     with mock.patch.object(optimizers, "get_optimizer", get_optimizer):  # The old optimizer.
         _, _, _, model, mesh, _, data, *_, state = train_utils.setup_train_loop(old_config, None)
-    tx = optax.chain(state.optimizer.tx, ema_jax.ema(0.999, start_step=1))
+    tx = optax.chain(state.optimizer.tx, ema_jax.ema(0.999))
     state.optimizer = ema_jax.nnx.migrate(model, state.optimizer, tx, step=0)
     manager = train_utils.create_checkpoint_manager(new_config, mesh, None)
     checkpointing.maybe_save_checkpoint(manager, nnx.state(state), new_config, data)

@@ -74,11 +74,7 @@ def train(folder: pathlib.Path, steps: int) -> tuple[Model, nnx.Optimizer]:
         # <<<
 
         if manager.latest_step() is None:
-            pretrained = nnx.state(Model(seed=1))  # A stand-in for weights that you load.
-            # >>> Restart it after loading weights
-            nnx.update(model, pretrained)
-            ema_jax.nnx.restart(model, optimizer, step=0)
-            # <<<
+            nnx.update(model, nnx.state(Model(seed=1)))  # A stand-in for weights that you load.
         else:
             restore(manager, model=model, optimizer=optimizer)
 

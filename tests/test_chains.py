@@ -131,14 +131,9 @@ def test_a_wrapper(name, place, outcome):
         held = {"conditionally_mask": [5, 6, 7], "apply_if_finite": [5]}.get(name, [])
         calls = [call for call in calls if call not in held]
     if outcome == "Refused":
-        with pytest.raises(ValueError, match="Put it (outside|inside|last)"):
+        with pytest.raises(ValueError, match="(Put it (outside|inside|last)|Use optax.MultiSteps)"):
             state, history = run(name, place)
             ema_params(state, history[-1])
-    elif outcome == "Warns":
-        state, history = run(name, place)
-        with pytest.warns(UserWarning, match="may be wrong.* optax"):
-            ema_params(state, history[-1])
-        assert distance(state, history, calls) > 1e-4
     else:
         state, history = run(name, place)
         assert outcome == "Right"
@@ -155,10 +150,10 @@ def climb(tx, calls, params=0.0):
     return state, params
 
 
-def test_the_chains_that_the_warnings_give_are_right():
+def test_the_chains_that_the_refusals_give_are_right():
     sgd, accumulate = optax.sgd(0.25), optax.apply_every(4)
-    with pytest.warns(UserWarning, match=r"MultiSteps\(.*use_grad_mean=False.*every=k"):
-        assert ema_params(climb(optax.chain(accumulate, sgd, ema()), 8)[0]) == 1.46875
+    with pytest.raises(ValueError, match=r"MultiSteps\(.*use_grad_mean=False.*every=k"):
+        ema_params(climb(optax.chain(accumulate, sgd, ema()), 8)[0])
     inside = optax.MultiSteps(optax.chain(sgd, ema()), 4, use_grad_mean=False)
     assert ema_params(climb(inside, 8)[0]) == 1.25
     strided = climb(optax.chain(accumulate, sgd, ema(0.5**0.25, every=4)), 8)[0]

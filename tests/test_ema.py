@@ -193,7 +193,8 @@ def test_after_lookahead_the_weights_are_a_pair():
 @pytest.mark.parametrize("every", [1, 2])
 def test_skip_nonfinite_leaves_the_whole_average(every):
     tx = ema(0.5, dynamic=False, skip_nonfinite=True, every=every, compensated=True)
-    state = first = tx.init({"a": jnp.zeros(2), "b": jnp.zeros(2), "n": jnp.int32(0)})
+    params = {"a": jnp.zeros(2), "b": jnp.zeros(2), "n": jnp.int32(0)}
+    state = first = ema_jax.set_ema(tx.init(params), params, step=0)
     bad = {"a": jnp.ones(2), "b": jnp.array([1, jnp.inf]), "n": jnp.int32(1)}
     zeros = jax.tree.map(jnp.zeros_like, bad)
     for _ in range(4):
@@ -208,7 +209,8 @@ def test_skip_nonfinite_leaves_the_whole_average(every):
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
 def test_a_compensated_average_keeps_infinities(dtype):
     tx, weights = ema(0.5, dynamic=False, compensated=True), jnp.array([-np.inf, np.inf, 1], dtype)
-    state = tx.init(weights.at[1:].set(0))
+    first = weights.at[1:].set(0)
+    state = ema_jax.set_ema(tx.init(first), first, step=0)
     for _ in range(3):
         state = tx.update(jnp.zeros_like(weights), state, weights)[1]
     np.testing.assert_array_equal(state.ema_params, [-np.inf, np.inf, 0.875])

@@ -163,7 +163,6 @@ def test_masks(mask, caplog):
     [
         (lambda: ema_update(TREE, TREE, 0, 1.5), r"`decay` must be in \[0, 1\]"),
         (lambda: ema_update(TREE, TREE, 0, math.nan), r"`decay` must be in \[0, 1\]"),
-        (lambda: ema_update(TREE, TREE, 0, lambda t: 2.0), r"`decay` must be in \[0, 1\]"),
         (lambda: ema_update(TREE, TREE, 0, every=0), "`every` must be at least 1"),
         (lambda: ema_update(TREE, TREE, 0.999), "`step` must be an integer"),
         (lambda: ema_update(TREE, TREE, jnp.zeros(2, int)), "inside pmap"),
@@ -185,3 +184,12 @@ def test_masks(mask, caplog):
 def test_bad_input(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_weights_in_refs(wrap):
+    params = {"w": jax.new_ref(jnp.ones(2, jnp.bfloat16))}
+    average = ema_init(params)
+    params["w"][...] += 2
+    average = wrap(lambda p, a: ema_update(p, a, 0, 0.5, dynamic=False))(params, average)
+    np.testing.assert_array_equal(average["w"], [2, 2])

@@ -37,6 +37,8 @@ def test_the_averaged_model(make, wrt, averaged, options):
     chex.assert_trees_all_equal(values(average, rest), values(model, rest))
 
     train_step(model, optimizer)  # Donates both: the averaged model must not follow or die.
+    if make is Optimizer:  # Its first update sees the statistics after a forward pass.
+        history[0]["norm"] |= {key: history[1]["norm"][key] for key in ("mean", "var")}
     expected = jax.tree.map(
         lambda w, *ws: float64_average(w, ws, warm_decays(0.999, 4))[-1], *history
     )
@@ -55,8 +57,10 @@ def test_set_ema_and_a_named_average():
     train_step(model, optimizer)
     weights = nnx.state(model, nnx.Param)
     assert ema_jax.metrics(optimizer.opt_state, weights, name="a")["ema/distance"] > 0
-    with pytest.warns(UserWarning, match="belong to 'a'.*recompute_batch_stats"):
-        copy = ema_model(model, optimizer, name="b")
+    with pytest.raises(ValueError, match="another average than 'b'.*nnx.clone.*recompute_batch"):
+        ema_model(model, optimizer, name="b")
+    copy = nnx.clone(model)
+    nnx.update(copy, ema_jax.ema_params(optimizer.opt_state, weights, name="b"))
     chex.assert_trees_all_equal(values(copy, nnx.Param), values(model, nnx.Param))
     optimizer.set_ema(model, step=45)
     chex.assert_trees_all_equal(values(ema_model(model, optimizer)), values(model))
@@ -128,3 +132,32 @@ def test_export_and_resume(tmp_path, make, wrt):
     train_step(*first)
     train_step(*second)
     chex.assert_trees_all_equal(nnx.state(second), nnx.state(first), strict=True)
+
+
+@pytest.mark.parametrize("make", [nnx.Optimizer, Optimizer])
+@pytest.mark.parametrize(
+    "kind", [dict(hijax=True), dict(ref=True), dict(hijax=True, ref=True)], ids=str
+)
+def test_mutable_variables(kind, make):
+    needs("flax", "0.12.7")
+    with nnx.var_defaults(**kind):
+        model = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
+    grads = nnx.State({"bias": nnx.Param(-jnp.ones(1)), "scale": nnx.Param(jnp.zeros(1))})
+    tx = optax.chain(optax.sgd(1.0), ema_jax.ema(0.5, dynamic=False, compensated=True))
+    optimizer = make(model, tx, wrt=nnx.Param)
+    model.bias[...] += 4
+    optimizer.update(model, grads)
+    optimizer.update(model, grads)
+    averaged = ema_model(model, optimizer)
+    optimizer = ema_jax.nnx.migrate(model, optimizer, tx)
+    optimizer.update(model, grads)
+    averaged.mean[...] += 1
+    assert (model.bias[0], averaged.bias[0], model.mean[0]) == (7, 5.25, 0)
+    if len(kind) == 1:  # JAX cannot trace a variable that is both.
+        assert jax.jit(lambda m, o: ema_model(m, o).bias[0])(model, optimizer) == 6.125
+    assert type(averaged.bias) is type(model.bias)
+    assert ema_model(model, optimizer).bias[0] == 6.125
+    weights = nnx.state(model, nnx.Param)
+    assert ema_jax.metrics(optimizer.opt_state, weights)["ema/distance"] == 0.875
+    ema_jax.nnx.restart(model, optimizer, mask=ema_jax.select("bias"))
+    assert ema_model(model, optimizer).bias[0] == 7

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import os
 import pathlib
 import re
 import subprocess
@@ -60,7 +61,10 @@ def test_names_and_signatures_are_pinned():
         ("average", f"{OUTPUT} {JOB} {LEAVES} {CHOOSING} weights best metric mode"),
         ("search", f"{OUTPUT} {LEAVES} {CHOOSING} eval mode metric budget log plot"),
         ("follow", f"{LEAVES} output dtype match from decay once json"),
-        ("rebuild", f"{OUTPUT} {JOB} decay sigma-rel swa schedule flat step item tracked match"),
+        (
+            "rebuild",
+            f"{OUTPUT} {JOB} decay sigma-rel swa schedule flat step item tracked match max-error",
+        ),
         ("inspect", "match leaves json"),
     ],
 )
@@ -133,4 +137,5 @@ assert serialization.to_state_dict(collections.OrderedDict(a=1)) == 1
 
 
 if __name__ == "__main__":
+    os.environ["KERAS_BACKEND"] = "jax"
     print(*public_api(), sep="\n")

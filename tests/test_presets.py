@@ -29,7 +29,9 @@ def replay(tx, initial, trajectory):
         state = tx.update(jnp.zeros_like(weights), state, weights)[1]
         return state, ema_params(state)
 
-    return jax.lax.scan(step, tx.init(initial), trajectory)[1]
+    first = tx.update(trajectory[0] - initial, tx.init(initial), initial)[1]
+    later = jax.lax.scan(step, first, trajectory[1:])[1]
+    return jnp.concatenate([ema_params(first)[None], later])
 
 
 def test_every_trace_is_here():

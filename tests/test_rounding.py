@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 from flax import jax_utils
 
+import ema_jax
 from ema_jax import ema_update
+from ema_jax._rounding import dither_for
 
 pytestmark = pytest.mark.device
 N = 200_000
@@ -68,3 +70,24 @@ def test_the_noise_is_that_of_release_0_1():
         "9f5ddefb4818127964e5ae08",
         "c9566b8a3068bc34d19b5188",
     ]
+
+
+@pytest.mark.parametrize(("rate", "steps"), [(5e-5, 20_000), (1e-5, 100_000), (1e-6, 400_000)])
+def test_a_float32_average_follows_a_tiny_rate(rate, steps):
+    first = np.float32([1, 1, -1.999, 0.02, 3e4, 2, 1, 0])
+    weights = np.float32([1.005, 0.9999, -2.001, 0.0201, 3.3e4, 2, 1.5, 0])
+    tx = ema_jax.ema(1 - rate, dynamic=False)
+
+    def step(_, state):
+        return tx.update(weights - first, state, first)[1]
+
+    average = jax.lax.fori_loop(0, steps, step, tx.init(first)).ema_params
+    expected = weights + (first - np.float64(weights)) * (1 - rate) ** steps
+    np.testing.assert_allclose(average, expected, rtol=1e-5)
+    assert average[5] == 2  # A constant at a power of two, below which the spacing is halved.
+
+
+def test_a_decay_of_up_to_0_9999_has_no_dither():
+    steps = jnp.arange(100)
+    assert not dither_for(ema_jax.schedules.constant(0.9999).rate(steps), steps).any()
+    assert dither_for(ema_jax.schedules.constant(0.99995).rate(steps), steps).all()

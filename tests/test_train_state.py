@@ -185,11 +185,11 @@ def test_statistics_in_a_subclass_field_are_never_dropped():
         _ = state.ema_variables
 
 
-def test_statistics_in_a_field_of_its_own_are_logged_at_once(caplog):
-    class Own(TrainState):
-        batch_stats: dict
-
-    make_state()
-    assert not caplog.text
-    make_state(cls=Own, collections={}, batch_stats={"mean": jnp.zeros(1)})
-    assert "pass collections={'batch_stats'" in caplog.text
+def test_ema_params_is_no_field():
+    state = make_state()
+    halves = jax.tree.map(lambda x: x / 2, state.params)
+    for call in (make_state, state.replace):
+        with pytest.raises(TypeError, match="no field.*state.set_ema"):
+            call(ema_params=halves)
+    state = state.set_ema({**state.variables, "params": halves}, step=state.step)
+    chex.assert_trees_all_equal(state.ema_params, halves)

@@ -6,13 +6,13 @@ import jax
 from jax import lax
 
 from ema_jax._devices.branching import run_in_turn
-from ema_jax._devices.leaf import Blend, Leaf, Stored
+from ema_jax._devices.leaf import Blend, Leaf, Pace, Stored
 from ema_jax._devices.placement import is_on_host
 
 _LARGE = 2**15  # The elements from which a leaf is worth a loop of its own on a CPU.
 
 
-def blend_compensated(blend: Blend, leaves: list[Leaf], rate: jax.Array) -> dict[int, Stored]:
+def blend_compensated(blend: Blend, leaves: list[Leaf], pace: Pace) -> dict[int, Stored]:
     """`blend` for each large leaf that has a residual on the device, by the leaf's index."""
     large = {
         index: leaf
@@ -31,12 +31,14 @@ def blend_compensated(blend: Blend, leaves: list[Leaf], rate: jax.Array) -> dict
 
     def blend_all(targets: list[jax.Array]) -> list[Stored]:
         pairs = zip(stored, targets, strict=True)
-        return [blend_leaf(leaf, (target, rate)) for leaf, target in pairs]
+        return [blend_leaf(leaf, (target, pace)) for leaf, target in pairs]
 
     def on_cpu() -> list[Stored]:
         # XLA makes a loop for each result, with a scratch buffer between the two. Taking the
         # leaves in turn lets them share one buffer, which can stay in the cache.
-        return run_in_turn(rate != 0, blend_leaf, stored, [(target, rate) for target in weights])
+        return run_in_turn(
+            pace.rate != 0, blend_leaf, stored, [(target, pace) for target in weights]
+        )
 
     def on_tpu() -> list[Stored]:
         # XLA would fuse this into the optimizer's kernel, which has room for one more result, not

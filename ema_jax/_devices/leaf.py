@@ -9,6 +9,13 @@ Stored: TypeAlias = tuple[jax.Array, jax.Array | None]  # A leaf's average and i
 Blend: TypeAlias = Callable[..., Stored]  # A function with the arguments of `_kernel.blend`.
 
 
+class Pace(NamedTuple):
+    """The arguments of `_kernel.blend` that all leaves share."""
+
+    rate: jax.Array
+    dither: jax.Array | None = None
+
+
 class Leaf(NamedTuple):
     """The arguments of `_kernel.blend` that are one leaf's own."""
 

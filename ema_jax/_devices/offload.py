@@ -10,11 +10,10 @@ from jax import lax
 from jax.core import Tracer
 from jax.custom_batching import custom_vmap
 
-from ema_jax._devices.leaf import Blend, Leaf, Stored
+from ema_jax._devices.leaf import Blend, Leaf, Pace, Stored
 from ema_jax._devices.placement import is_on_host, to_device, to_host, varying_axes
 from ema_jax._dtypes import is_averaged
 from ema_jax._paths import PyTree, name_of
-from ema_jax._text import warn
 from ema_jax._trees import by_path
 
 SLICE = 2**20  # The elements that a device fetches at once: 4 MiB of float32.
@@ -40,7 +39,7 @@ def _is_offloaded(leaf: Any) -> bool:
     return is_averaged(leaf.dtype) and leaf.ndim > 0
 
 
-def warn_if_on_device(state: Any) -> None:
+def check_is_on_host(state: Any) -> None:
     """`jax.eval_shape` drops the kind of memory, so shardings derived from it undo `offload`."""
     trees = {"ema_params": state.ema_params, "ema_residual": state.ema_residual}
     for path, leaf in by_path(trees).items():
@@ -50,17 +49,16 @@ def warn_if_on_device(state: Any) -> None:
         # step returns it to the host.
         may_be_numpy = isinstance(leaf, Tracer) and jax.typeof(leaf).sharding.mesh.empty
         if not is_on_host(leaf) and not may_be_numpy:
-            warn(
+            raise ValueError(
                 f"This average has offload=True, but its leaf {name_of(path)!r} arrived in device "
                 "memory. If the step's `out_shardings` come from jax.eval_shape, it stays there: "
                 "give the average's shardings `.with_memory_kind('pinned_host')`, as the manual's "
                 "page 'Memory, sharding and precision' shows. If the state was just restored, "
                 "place it with `opt_state = ema_jax.migrate(opt_state, tx, params)`."
             )
-            return
 
 
-def blend_offloaded(blend: Blend, leaves: list[Leaf], rate: jax.Array) -> dict[int, Stored]:
+def blend_offloaded(blend: Blend, leaves: list[Leaf], pace: Pace) -> dict[int, Stored]:
     """`blend` for each leaf that is on the host, by the leaf's index."""
     results: dict[int, Stored] = {}
     last_in_queue: dict[frozenset[str], int] = {}
@@ -74,15 +72,15 @@ def blend_offloaded(blend: Blend, leaves: list[Leaf], rate: jax.Array) -> dict[i
         queue = varying_axes(leaf.average)
         if (last := last_in_queue.get(queue)) is not None:
             stored, results[last] = lax.optimization_barrier((stored, results[last]))
-        results[index] = _blend_on_host(blend, stored, leaf.weights, rate, leaf.seed)
+        results[index] = _blend_on_host(blend, stored, leaf.weights, pace, leaf.seed)
         last_in_queue[queue] = index
     return results
 
 
 def _blend_on_host(
-    blend: Blend, stored: Stored, weights: jax.Array, rate: jax.Array, seed: Any
+    blend: Blend, stored: Stored, weights: jax.Array, pace: Pace, seed: Any
 ) -> Stored:
-    arguments = (stored, weights, rate, seed)
+    arguments = (stored, weights, pace, seed)
     devices = jax.typeof(weights).sharding.mesh.size or 1
     whole = functools.partial(_blend_whole, blend)
     if slicing := _plan_slices(weights.shape, devices, whole_tiles=True):
@@ -92,11 +90,9 @@ def _blend_on_host(
     return whole(*arguments)
 
 
-def _blend_whole(
-    blend: Blend, stored: Stored, weights: jax.Array, rate: jax.Array, seed: Any
-) -> Stored:
+def _blend_whole(blend: Blend, stored: Stored, weights: jax.Array, pace: Pace, seed: Any) -> Stored:
     average, residual = jax.tree.map(to_device, stored)
-    return jax.tree.map(to_host, blend(average, residual, weights, rate, seed))
+    return jax.tree.map(to_host, blend(average, residual, weights, pace, seed))
 
 
 @functools.cache
@@ -159,7 +155,7 @@ def _plan_slices(shape: tuple[int, ...], devices: int, whole_tiles: bool) -> _Sl
 
 
 def _blend_slices(
-    blend: Blend, slicing: _Slicing, stored: Stored, weights: jax.Array, rate: jax.Array, seed: Any
+    blend: Blend, slicing: _Slicing, stored: Stored, weights: jax.Array, pace: Pace, seed: Any
 ) -> Stored:
     shape, axis, thickness = slicing
     leaf_shape = weights.shape
@@ -178,7 +174,7 @@ def _blend_slices(
         if seed is not None:
             slice_seed = seed + start.astype(np.uint32) * stride
         average, residual = jax.tree.map(fetch, stored)
-        new = blend(average, residual, fetch(weights), rate, slice_seed, leaf_shape=shape)
+        new = blend(average, residual, fetch(weights), pace, slice_seed, leaf_shape=shape)
         return jax.tree.map(put_back, stored, new)
 
     def scan_step(stored: Stored, start: Any) -> tuple[Stored, None]:

@@ -31,6 +31,11 @@ def has_shards_elsewhere(leaf: Any) -> bool:
     return not (leaf.is_fully_addressable or leaf.is_fully_replicated)
 
 
+def is_readable(leaf: Any) -> bool:
+    """Whether it has values, which this process can read alone."""
+    return not isinstance(leaf, Tracer | jax.ShapeDtypeStruct) and not has_shards_elsewhere(leaf)
+
+
 def to_host(leaf: jax.Array) -> jax.Array:
     """Moves a leaf to pinned host memory."""
     if is_on_host(leaf):

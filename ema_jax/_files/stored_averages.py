@@ -1,5 +1,6 @@
 """Choosing one of the averages that a checkpoint's labels list, and judging whether to trust it."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,12 +12,8 @@ from ema_jax._files.checkpoints import Checkpoint, Model
 from ema_jax._files.formats import ORBAX
 from ema_jax._files.layout.branches import Branch
 from ema_jax._files.layout.choosing import with_statistics
-from ema_jax._files.layout.labels import NEAR, Copy
-from ema_jax._files.mix.leaves import relative_distance
+from ema_jax._files.layout.labels import Copy
 from ema_jax._paths import Path, flattened, prefixes, unwrapped_path
-
-# Weights within this relative distance are the same ones, perhaps cast to bfloat16 since `init`.
-ROUNDING = 0.01
 
 
 class Averaged(NamedTuple):
@@ -87,7 +84,7 @@ def all_averages(checkpoint: Checkpoint) -> list[Averaged]:
                 model = checkpoint.chosen(
                     {(): group if average.weights.lies_in(group) else average.weights}
                 )
-        found.append(Averaged(average, model, checkpoint))
+        found.append(Averaged(as_read(average, checkpoint), model, checkpoint))
     return found
 
 
@@ -224,65 +221,14 @@ def doubts_of(average: Copy, checkpoint: Checkpoint) -> Iterator[str]:
     """Why a stored average may not be what its run meant it to be."""
     if average.doubt:
         yield average.doubt
+
+
+def as_read(average: Copy, checkpoint: Checkpoint) -> Copy:
+    """Before its first update, an average of `ema`'s stands for the weights beside it."""
     state = average.branch.parent
-    if not average.states or not average.stand_ins or not (state and state.has("ema_rate")):
-        return
-    age = counter_of(average, "ema_step", checkpoint)
-    rate = counter_of(average, "ema_rate", checkpoint)
-    if np.signbit(rate):  # It was given its values on purpose, and has taken no step since.
-        return
-    run_steps = _optimizer_steps(average, checkpoint)
-    allowed = allowed_distance(age, run_steps)
-    # Rates only fall, so the start's share is at most this. A rate of 0 is a skipped step's.
-    start_share = (1 - rate) ** age if rate or not age else 0
-    if allowed is None and start_share <= 0.5:
-        return
-    leaves = checkpoint.stored.leaves
-    gap = relative_distance((leaves[copy], leaves[raw]) for raw, copy in average.stand_ins.items())
-    if allowed is not None and gap > max(allowed, ROUNDING):
-        yield stale_warning(age, run_steps)
-    elif start_share > 0.5 and gap > (NEAR if age else ROUNDING):
-        yield (
-            f"The average {average.name!r} in {checkpoint.path} is still up to {start_share:.0%} "
-            "the weights that it began from, and lies far from the trained ones. If weights were "
-            "loaded after `init`, it began from the random ones. Use the raw weights for now. In "
-            "the run, pass ema(..., start_step=1), or after loading call set_ema or "
-            "ema_jax.nnx.restart."
-        )
-
-
-def _optimizer_steps(average: Copy, checkpoint: Checkpoint) -> int:
-    """The steps that the run has taken, by the highest counter of the average's train state."""
-    state = average.branch
-    assert average.weights is not None
-    around = next(node for node in state.ancestors() if average.weights.lies_in(node))
-    counters = [
-        x for x in around.arrays.values() if x.is_counter and not x.lies_in(average.weights)
-    ]
-
-    def counts(*keys: str) -> list[int]:
-        leaves = (checkpoint.stored.leaves[x.stored_path] for x in counters if x.key in keys)
-        return [leaf.read().item() for leaf in leaves]
-
-    # Under optax.MultiSteps, `step` and any count outside the wrapper count mini-steps.
-    return max(counts("gradient_step") or counts("step", "count"), default=0)
-
-
-def allowed_distance(age: int, run_steps: int) -> float | None:
-    """How far a young average may be from the weights, relative to their norm. None: any distance.
-
-    An average that began at the weights equals them at first, and then lags them by no more than
-    they have moved since.
-    """
-    if 2 * age >= run_steps:
-        return None
-    return max(0.5, 2 * age / run_steps) if age else 0
-
-
-def stale_warning(age: int, run_steps: int) -> str:
-    return (
-        f"The run is at step {run_steps}, but its average is at step {age} and far from the "
-        "weights. If you restored a checkpoint that had no average, it still holds the initial "
-        "weights. Restore into the old optimizer and call ema_jax.migrate, or restart the "
-        "average with set_ema. If it is as you mean it, pass check_order=False."
-    )
+    if not average.states or not (state and state.has("ema_rate")):
+        return average
+    step, rate = (counter_of(average, x, checkpoint) for x in ("ema_step", "ema_rate"))
+    if step or np.signbit(rate):  # A rate of -0.0 marks an average that was set on purpose.
+        return average
+    return dataclasses.replace(average, stand_ins={raw: raw for raw in average.stand_ins})

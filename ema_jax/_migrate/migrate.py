@@ -1,13 +1,10 @@
 """Giving a run other averages, or its first, while its optimizer goes on untouched."""
 
 import itertools
-from collections.abc import Collection
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
-from jax import lax
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
@@ -15,7 +12,6 @@ from ema_jax._arguments import step_count
 from ema_jax._chains import fields, has_fields, is_average, is_trail, with_name
 from ema_jax._devices.placement import copy_like, placed_like, to_numpy
 from ema_jax._devices.shard_over import tracing_weights
-from ema_jax._ema import init_with_schedules
 from ema_jax._lookup import find_average, has_ema, list_averages
 from ema_jax._migrate.carry import carry_optimizer_arrays, is_averages_only
 from ema_jax._migrate.takeover import (
@@ -29,12 +25,7 @@ from ema_jax._migrate.takeover import (
 )
 from ema_jax._paths import Path, PyTree, name_of
 from ema_jax._state import TrailState
-from ema_jax._text import warn
 from ema_jax._trees import by_path, map_leaves
-from ema_jax.schedules import Schedule
-
-_AFTER_ANY_WARM_UP = 2**30
-_LONGEST_STRIDE = 10_000  # How many steps ahead to look for the next update.
 
 
 def migrate(
@@ -63,8 +54,8 @@ def migrate(
         step: Where a new average's schedule starts: 0 warms up anew, and the run's own step makes
             `start_step` count from the run's start. Required if there is a new average.
         average: An average that other code kept, shaped like `params`. It is copied. A leaf or
-            subtree that is `None` starts from the weights. A warning says if the schedule's
-            warm-up at `step` would at once erase most of it.
+            subtree that is `None` starts from the weights. `step` must then be above 0, since
+            a warm-up would erase it.
 
     Examples:
         >>> import jax.numpy as jnp
@@ -93,6 +84,7 @@ def migrate_with_names(
         raise TypeError(f"`tx` must be an optax transform, but is a {type(tx).__name__}.")
     if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((old_state, params, average))):
         raise ValueError("migrate places arrays, so it cannot be traced. Call it outside jit.")
+    params = map_leaves(lambda _, leaf: leaf, params)  # The values, if any leaf is mutable.
     with tracing_weights(params):
         layout = jax.eval_shape(lambda params: tx.init(params), params)
     old_state, olds = find_old_averages(old_state, layout)
@@ -104,11 +96,11 @@ def migrate_with_names(
     needing_values = [new for new in started if not new.has_tracker]
     _check_arguments(needing_values, step, average)
     dropped = [old for old in olds if old not in kept.values()]
-    _warn_if_renamed(dropped, started, average)
+    _refuse_renaming(dropped, started, average)
 
     replacements = _continued_states(kept, params)
     if step is not None:
-        replacements |= _started_states(needing_values, tx, params, step, average)
+        replacements |= _started_states(needing_values, params, step, average)
     state = map_leaves(
         lambda path, node: replacements.get(path, node),
         state,
@@ -149,6 +141,12 @@ def _check_arguments(started: list[Average], step: ArrayLike | None, average: Py
             "old state already holds that average. To replace an average's values, use "
             "ema_jax.set_ema(opt_state, average, step=...)."
         )
+    if average is not None and step is not None and not to_numpy(step_count(step)).any():
+        raise ValueError(
+            "At step=0 a warm-up would at once erase 90% of the average that you passed. Pass the "
+            "run's own count as `step`. To begin a new run from an average all the same, use "
+            "ema_jax.set_ema(opt_state, average, step=0)."
+        )
     if step is not None or not started:
         return
     if average is not None:
@@ -162,16 +160,16 @@ def _check_arguments(started: list[Average], step: ArrayLike | None, average: Py
     )
 
 
-def _warn_if_renamed(dropped: list[Average], started: list[Average], average: PyTree) -> None:
-    """Warns if one average is dropped and another begins, which a changed name may have caused."""
+def _refuse_renaming(dropped: list[Average], started: list[Average], average: PyTree) -> None:
+    """Refuses to drop one average and begin another, which a changed name may have caused."""
     for old, new in itertools.product(dropped, started):
         starts_from_weights = average is None or new.has_tracker
         if old.has_tracker == new.has_tracker and starts_from_weights:
-            warn(
-                f"This drops {old} and starts {new} from the weights. To keep an average, "
-                "keep its name and, in a Tracker, its schedules and mask."
+            raise ValueError(
+                f"This would drop {old} and start {new} from the weights. To keep an average, "
+                "keep its name and, in a Tracker, its schedules and mask. To drop it, first "
+                "migrate to a chain that has neither."
             )
-            return
 
 
 def _continued_states(kept: dict[Average, Average], params: PyTree) -> dict[Path, Any]:
@@ -188,7 +186,6 @@ def _continued_states(kept: dict[Average, Average], params: PyTree) -> dict[Path
 
 def _started_states(
     started: list[Average],
-    tx: optax.GradientTransformation,
     params: PyTree,
     step: ArrayLike,
     average: PyTree,
@@ -201,7 +198,6 @@ def _started_states(
     states = {}
     for part in parts:
         states[part.path] = start_from_given_average(part.state, average, params, step)
-    _warn_if_erased(tx, params, int(step_count(step)), states.keys())
     return states
 
 
@@ -242,48 +238,3 @@ def choose_ema_name(
         return old_name, True
     needs_a_name = len({part.names for part in everything}) > 1
     return (name_of(names) if needs_a_name else None), True
-
-
-def _warn_if_erased(
-    tx: optax.GradientTransformation, params: PyTree, step: int, paths: Collection[Path]
-) -> None:
-    """Warns if the warm-up at `step` would at once erase an average at one of these paths.
-
-    That is, if its next update has less than half the decay of an update after the warm-up.
-    """
-    with tracing_weights(params):
-        decays = jax.jit(lambda params: _next_and_final_decays(tx, params, step))(params)
-    for path in paths:
-        if path not in decays:  # A jitted `init` hid its schedule.
-            continue
-        next_decay, final_decay = (float(to_numpy(decay)) for decay in decays[path])
-        if next_decay < final_decay / 2:
-            warn(
-                f"At step={step} the schedule is still warming up, so its next update keeps only "
-                f"{next_decay:.0%} of the average that you passed. To go on from that average, "
-                "pass the run's own count as `step`, or use ema(decay, dynamic=False)."
-            )
-            return
-
-
-def _next_and_final_decays(
-    tx: optax.GradientTransformation, params: PyTree, step: int
-) -> dict[Path, tuple[jax.Array, jax.Array]]:
-    """For each average of `tx`. Traced, since optax.inject_hyperparams makes a decay a tracer."""
-    state, schedules = init_with_schedules(tx, params)
-    decays = {}
-    for part in list_averages(state):
-        for ema_rate, schedule in schedules:
-            if ema_rate is part.state.ema_rate:
-                next_decay = _next_decay(schedule, step)
-                decays[part.path] = (next_decay, _next_decay(schedule, _AFTER_ANY_WARM_UP))
-    return decays
-
-
-def _next_decay(schedule: Schedule, step: int) -> jax.Array:
-    """The decay of the first update from `step` on that a stride does not skip."""
-
-    def is_skipped(candidate: Any) -> jax.Array:
-        return (schedule.rate(candidate) == 0) & (candidate - step < _LONGEST_STRIDE)
-
-    return schedule(lax.while_loop(is_skipped, lambda candidate: candidate + 1, jnp.int32(step)))

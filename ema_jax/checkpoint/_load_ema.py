@@ -1,7 +1,6 @@
 """Reading the average that a checkpoint stores, whether `ema` or other code kept it."""
 
 import dataclasses
-from collections.abc import Iterator
 
 from ema_jax._files import conventions
 from ema_jax._files.checkpoints import Checkpoint, Model, open_checkpoint
@@ -15,7 +14,12 @@ from ema_jax._files.recipe import Request
 from ema_jax._files.runs import run_at
 from ema_jax._files.storage.listing import exists
 from ema_jax._files.storage.locations import Location, PathLike, absolute, location
-from ema_jax._files.stored_averages import doubts_of, live_arrays, masked_paths, own_average
+from ema_jax._files.stored_averages import (
+    as_read,
+    live_arrays,
+    masked_paths,
+    own_average,
+)
 from ema_jax._paths import WRAPPER_KEY, PyTree, name_of, some_names
 from ema_jax._text import warn
 from ema_jax.checkpoint._like import leaves_from_like, restrict_to
@@ -47,7 +51,7 @@ def load_ema(
         check_order: Whether to refuse an average that is misplaced in its chain.
         collections: Return all variables: a `TrainState`'s `ema_variables`, or the state of an NNX
             optimizer's `ema_model`. The statistics are those of the run's `ema_name`, which a
-            checkpoint does not record, so among several averages this warns.
+            checkpoint does not record, so among several averages this needs `check_order=False`.
     """
     checkpoint = _open_latest(location(path))
     averages = checkpoint.layout.averages
@@ -59,11 +63,9 @@ def load_ema(
     average = own_average(own, name, check_order)
     if average.weights is None:
         checkpoint, average = _with_its_step(checkpoint, average)
-    if check_order:
-        doubts = *doubts_of(average, checkpoint), *_statistics_doubt(average, own, collections)
-        for doubt in doubts:
-            warn(doubt)
-    model = _own_model(checkpoint, average, collections)
+    if check_order and collections:
+        _check_statistics(average, own)
+    model = _own_model(checkpoint, as_read(average, checkpoint), collections)
     result = read_tree(model, like)
     if from_like := leaves_from_like(model, like):
         warn(
@@ -125,7 +127,7 @@ def _statistics_of(average: Copy) -> Branch | None:
     return next((node.children["ema_collections"] for node in holders), None)
 
 
-def _statistics_doubt(average: Copy, own: list[Copy], collections: bool) -> Iterator[str]:
+def _check_statistics(average: Copy, own: list[Copy]) -> None:
     others = [
         name_of(each.states[0].names)
         for each in own
@@ -133,11 +135,11 @@ def _statistics_doubt(average: Copy, own: list[Copy], collections: bool) -> Iter
         and not each.is_snapshot
         and "ema_switch" not in each.branch.path
     ]
-    if collections and others and _statistics_of(average):
-        yield (
+    if others and _statistics_of(average):
+        raise ValueError(
             f"The averaged statistics belong to the run's `ema_name`, which may be {others[0]!r}, "
-            f"not {name_of(average.states[0].names)!r}. If so, give this model its own with "
-            "recompute_batch_stats. If not, pass check_order=False."
+            f"not {name_of(average.states[0].names)!r}. If so, drop `collections=True` and "
+            "call recompute_batch_stats. If not, pass check_order=False."
         )
 
 

@@ -92,9 +92,10 @@ def _rebuild(parser: argparse.ArgumentParser) -> None:
         "--tracked",
         action="append",
         metavar="DECAY",
-        help="the checkpoints' own average: its decay, its schedule or {name: schedule} as JSON, "
-        "or PATH=DECAY for a flat one that other code kept; may be repeated",
+        help="the checkpoints' own average: its schedule or {name: schedule} as JSON or, if ema() "
+        "kept it, DECAY or NAME=DECAY; may be repeated",
     )
+    add("--max-error", type=float, default=0.5, help="refuse a larger error (default: 0.5)")
     _add_match_flag(parser)
     _add_output_flags(parser)
     _add_job_flags(parser)

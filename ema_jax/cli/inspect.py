@@ -105,10 +105,8 @@ def _doubts(checkpoint: Checkpoint) -> Iterator[str]:
         if not average.is_snapshot:
             yield from doubts_of(average, checkpoint)
         for state in average.states:
-            if problem := state.verdict.misplaced:
-                yield f"If this is a chain, the average is misplaced: {problem}."
-            if problem := state.verdict.doubt:
-                yield f"The average may be wrong: {problem}."
+            if state.misplaced:
+                yield f"If this is a chain, the average is misplaced: {state.misplaced}."
     for name, error in unreadable_parts(checkpoint.stored).items():
         yield f"{name} can only be copied. {error}"
 

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-import math
 import re
 import textwrap
 from typing import Any
@@ -23,12 +22,11 @@ from ema_jax.cli.arguments import carry_out, request_from
 from ema_jax.cli.horizon import chosen_schedule
 from ema_jax.cli.report import Report, decision_lines, recipe_report, snapshot_fields
 from ema_jax.posthoc._folder import VERSION, read_manifest, saved_steps
-from ema_jax.posthoc._ordinary import Flat
-from ema_jax.posthoc._rebuild import mix_of, plans
+from ema_jax.posthoc._rebuild import mix_of, plan_within
 from ema_jax.posthoc._runs import open_run
 from ema_jax.schedules import from_config, to_config
 
-_PATH_AND_DECAY = re.compile(r"([^{].*)=([-+.\deE]+)")
+_NAME_AND_DECAY = re.compile(r"([^{].*)=([-+.\deE]+)")
 
 
 def run(arguments: argparse.Namespace) -> Report | None:
@@ -39,12 +37,10 @@ def run(arguments: argparse.Namespace) -> Report | None:
     def prepare() -> Recipe:
         run = open_run(arguments.directory, arguments.step, None, tracked, request, arguments.match)
         target = chosen_schedule(arguments, run.step)
-        (planned,) = plans(run, [target])
+        planned = plan_within(run, target, arguments.max_error)
         mix = mix_of(run, [planned])
         facts = {"step": run.step, "schedule": to_config(target), "error": planned.error}
         summary: dict[str, Any] = {"rebuild": facts | {"tracked": arguments.tracked}}
-        if not math.isfinite(planned.error):
-            summary["rebuild"]["error"] = None  # JSON has no infinity.
         recipe = run.recipe
         if recipe is None:
             output = output_for(request.output or "", request.format, None, None)
@@ -87,7 +83,7 @@ def _all_tracked(texts: list[str]) -> Any:
         return {name: each for value in values for name, each in value.items()} or None
     if len(values) > 1:
         raise ValueError(
-            "--tracked is repeated, so each must name its average, as in --tracked PATH=DECAY."
+            "--tracked is repeated, so each must name its average, as in --tracked NAME=DECAY."
         )
     return values[0]
 
@@ -98,12 +94,12 @@ def _tracked(text: str) -> Any:
             return {name: parsed(each) for name, each in value.items()}
         return value if type(value) in (int, float) else from_config(value)
 
-    if match := _PATH_AND_DECAY.fullmatch(text):
-        return {match[1]: Flat(match[2])}
+    if match := _NAME_AND_DECAY.fullmatch(text):
+        return {match[1]: _tracked(match[2])}
     try:
         return parsed(json.loads(text))
     except json.JSONDecodeError as error:
-        raise ValueError(f"--tracked is neither a number, PATH=DECAY nor JSON ({error}).") from None
+        raise ValueError(f"--tracked is neither a number, NAME=DECAY nor JSON ({error}).") from None
 
 
 def snapshots_report(path: Location, with_leaves: bool) -> Report:

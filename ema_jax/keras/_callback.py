@@ -14,7 +14,9 @@ from ema_jax.keras._files import Files, paths_that_differ
 from ema_jax.keras._fit import (
     add_stop_hook,
     check_backend,
+    check_backups,
     check_order,
+    fit_validates,
     has_own_average,
     keras,
     listed_around,
@@ -40,14 +42,15 @@ class Ema(keras.callbacks.Callback):  # pyright: ignore[reportGeneralTypeIssues]
         start_step: As for `ema_jax.ema`.
         every: As for `ema_jax.ema`.
         prefix: Each epoch writes `<prefix>.ema.weights.h5`, `<prefix>.original.weights.h5` and
-            `<prefix>.ema.json`. If they exist at the start, the average resumes from them, with a
-            warning if the model does not hold the saved raw weights.
+            `<prefix>.ema.json`. If they exist at the start, the average resumes from them, and
+            a model that does not hold the saved weights is refused.
         mask: Which variables to average: `ema_jax.select(...)` over their paths, a dict from each
             `variable.path` to a bool, or a function from `{path: array}` to such a dict. The other
             variables keep their live values.
         swap_on_epoch: Put the average in the model at the end of each epoch, so that callbacks
             listed after this one see it, and `fit` ends with it. Otherwise they see the raw
-            weights, and `fit` ends with those.
+            weights, and `fit` ends with those. By default, the average that `fit` validates is
+            swapped in, so that the weights which were judged are the ones kept.
     """
 
     def __init__(
@@ -59,7 +62,7 @@ class Ema(keras.callbacks.Callback):  # pyright: ignore[reportGeneralTypeIssues]
         every: int = 1,
         prefix: PathLike | None = None,
         mask: PyTree = None,
-        swap_on_epoch: bool = False,
+        swap_on_epoch: bool | None = None,
     ) -> None:
         super().__init__()
         check_backend()
@@ -67,6 +70,7 @@ class Ema(keras.callbacks.Callback):  # pyright: ignore[reportGeneralTypeIssues]
         self._files = None if prefix is None else Files(prefix)
         self._mask = mask
         self._swap_on_epoch = swap_on_epoch
+        self._swaps = bool(swap_on_epoch)  # In this `fit`.
 
         self._average: Average | None = None
         self._averaged_model: Any = None
@@ -105,7 +109,12 @@ class Ema(keras.callbacks.Callback):  # pyright: ignore[reportGeneralTypeIssues]
         """Checks the callbacks' order, and puts back raw weights that the last `fit` set aside."""
         if self._open_swapped_blocks:
             raise ValueError("Leaving `swapped()` would undo this training. Call `fit` outside it.")
-        if self._swap_on_epoch:
+        self._swaps = bool(self._swap_on_epoch)
+        if self._swap_on_epoch is None:
+            self._swaps = fit_validates(self.model) and self._is_validated()
+        before, after = listed_around(self)
+        check_backups([*before, *after], has_prefix=self._files is not None)
+        if self._swaps:
             self._check_can_swap()
         swaps_in(self.model).begin_fit()
         self._batches_in_fit = 0
@@ -114,7 +123,7 @@ class Ema(keras.callbacks.Callback):  # pyright: ignore[reportGeneralTypeIssues]
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         """Puts the raw weights back, if the last epoch ended with the average in the model."""
-        if self._swap_on_epoch:
+        if self._swaps:
             swaps_in(self.model).begin_epoch()
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
@@ -160,7 +169,7 @@ class Ema(keras.callbacks.Callback):  # pyright: ignore[reportGeneralTypeIssues]
             )
         if self._files is not None:
             self._files.save(model, _averaged_weights(model, average), average.step)
-        if self._swap_on_epoch:
+        if self._swaps:
             swaps_in(model).end_epoch(model, average.values)
 
     def on_train_end(self, logs: Any = None) -> None:
@@ -170,7 +179,7 @@ class Ema(keras.callbacks.Callback):  # pyright: ignore[reportGeneralTypeIssues]
         if self._average is not None:
             self._average.stop_following()
         swaps = swaps_in(model)
-        if self._swap_on_epoch and not swaps.is_between_epochs:  # A resumed run had no epoch left.
+        if self._swaps and not swaps.is_between_epochs:  # A resumed run had no epoch left.
             average = self._updated_average(model)
             self._check_resume(model, average)
             swaps.end_epoch(model, average.values)
@@ -220,13 +229,13 @@ class Ema(keras.callbacks.Callback):  # pyright: ignore[reportGeneralTypeIssues]
         average.update(raw, real_steps(model.optimizer), self._schedule)
 
     def _check_resume(self, model: Any, average: Average, *, is_training: bool = True) -> None:
-        """Warns if the average was loaded from the files of a run with other weights."""
+        """Refuses an average that was loaded from the files of a run with other weights."""
         if self._files is None or not self._resume_is_unchecked:
             return
         holds_average = not paths_that_differ(average.values, values_of(average.variables))
         if holds_average and not is_training:
             return
-        restore_raw = is_training and self._swap_on_epoch
+        restore_raw = is_training and self._swaps
         self._files.check_model(model, holds_average=holds_average, restore_raw=restore_raw)
         if is_training:
             self._resume_is_unchecked = False
@@ -237,7 +246,7 @@ class Ema(keras.callbacks.Callback):  # pyright: ignore[reportGeneralTypeIssues]
         if has_own_average(model.optimizer):
             raise ValueError(
                 "The optimizer has use_ema=True, so Keras would end `fit` by writing its own "
-                "average over that of Ema(swap_on_epoch=True). Drop one of the two options."
+                "average over that of Ema. Drop use_ema, or pass swap_on_epoch=False."
             )
         before, after = listed_around(self)
         if any(other._swap_on_epoch for other in _emas_among(after)):
@@ -248,7 +257,7 @@ class Ema(keras.callbacks.Callback):  # pyright: ignore[reportGeneralTypeIssues]
         check_order(before, after)
 
     def _is_validated(self) -> bool:
-        """Whether validation scores this `Ema`: that with `swap_on_epoch`, or else the first."""
+        """Whether this `Ema` is validated: that with `swap_on_epoch=True`, or else the first."""
         before, after = listed_around(self)
         emas = [*_emas_among(before), self, *_emas_among(after)]
         for ema in emas:

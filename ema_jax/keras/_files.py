@@ -19,7 +19,6 @@ from ema_jax._files.storage import bucket
 from ema_jax._files.storage.commits import replacing
 from ema_jax._files.storage.listing import exists, read_json
 from ema_jax._files.storage.locations import PathLike, file_prefix, is_remote, location
-from ema_jax._text import warn
 from ema_jax.keras._weights import Values, assign, swaps_in, values_of, variables_of
 
 _logger = logging.getLogger("ema_jax")
@@ -85,7 +84,7 @@ class Files:
         return average, step
 
     def check_model(self, model: Any, *, holds_average: bool, restore_raw: bool) -> None:
-        """Warns unless the model's weights belong with the saved average.
+        """Refuses a model whose weights do not belong with the saved average.
 
         Args:
             model: A model for which the average was loaded.
@@ -96,10 +95,11 @@ class Files:
         if saved_raw is None:
             # A model that holds the average does belong with it, but may need the raw weights.
             if restore_raw or not holds_average:
-                warn(
-                    f"Ema resumes the average in {self._average_file}, but cannot check that the "
-                    f"model holds its raw weights: {self._raw_file} is missing or damaged. "
-                    "If this is a new run, use another prefix."
+                raise ValueError(
+                    f"Ema would resume the average in {self._average_file}, but cannot check that "
+                    f"the model holds its raw weights: {self._raw_file} is missing or damaged. If "
+                    f"it does, call model.save_weights({self._raw_file!r}) first. If this is a "
+                    "new run, use another prefix."
                 )
             return
 
@@ -107,16 +107,15 @@ class Files:
         if holds_average and restore_raw:
             assign(variables, saved_raw)
         elif differing := paths_that_differ(saved_raw, values_of(variables)):
-            warn(
-                f"Ema resumes the average in {self._average_file}, but the model's weights are not "
-                f"those that were saved with it: {len(differing)} of {len(variables)} variables "
-                f"differ, such as {differing[0]!r}. Validation will score that old average, and "
-                f"not this model. To resume the run, call model.load_weights({self._raw_file!r}) "
-                "first. To begin anew, use another prefix."
+            raise ValueError(
+                f"{self._average_file} holds the average of other weights than the model's: "
+                f"{len(differing)} of {len(variables)} variables differ, such as {differing[0]!r}. "
+                f"To resume that run, call model.load_weights({self._raw_file!r}) first, and "
+                "remove any backup of another epoch. To begin anew, use another prefix."
             )
 
     def check_left_out(self, model: Any, left_out: Values) -> None:
-        """Warns if the part of the saved average that a mask leaves out is not just raw weights.
+        """Refuses a mask that leaves out a part of the saved average, other than raw weights.
 
         The run may have had another mask. Or it used LoRA: Keras adds the adapters to the kernel
         as it saves, so their average comes back in the kernel, and the adapters as zeros.
@@ -124,9 +123,9 @@ class Files:
         """
         saved_raw = self._saved_raw_weights(model)
         if saved_raw is not None and (lost := paths_that_differ(left_out, saved_raw)):
-            warn(
+            raise ValueError(
                 f"{self._average_file} holds an average of {lost[0]!r}, but `mask` leaves that "
-                "variable out, so its average is lost. To keep it, resume without the mask. Under "
+                "variable out, so its average would be lost. Resume without the mask. Under "
                 "LoRA this is needed, since Keras saves the adapters merged into the kernel."
             )
 

@@ -1,12 +1,12 @@
 """What `Ema` must know of a `fit`: the backend, the other callbacks and the optimizer's steps."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 
-from ema_jax._text import require, warn
+from ema_jax._text import require
 
 _MOST_REJECTED = 32  # Steps in a row that loss scaling may reject while it finds its scale.
 _FINALIZE = "finalize_variable_values"
@@ -36,45 +36,80 @@ def listed_around(callback: Any) -> tuple[list[Any], list[Any]]:
     list on the call stack. A callback that is called in some other way has no neighbours.
     https://github.com/keras-team/keras/blob/v3.16.0/keras/src/callbacks/callback_list.py
     """
-    frame = inspect.currentframe()
-    while frame is not None:
-        caller: Any = frame.f_locals.get("self")
+    for variables in _callers_variables():
+        caller: Any = variables.get("self")
         if isinstance(caller, keras.callbacks.CallbackList) and callback in caller.callbacks:
             position = caller.callbacks.index(callback)
             return caller.callbacks[:position], caller.callbacks[position + 1 :]
-        frame = frame.f_back
     return [], []
 
 
+def fit_validates(model: Any) -> bool:
+    """Whether the `fit` that is calling a hook has validation data.
+
+    Keras does not tell a callback, so this looks at the call stack. By the time of the first hook,
+    `fit` has turned any `validation_split` into `validation_data`.
+    https://github.com/keras-team/keras/blob/v3.16.0/keras/src/backend/jax/trainer.py
+    """
+    for variables in _callers_variables():
+        if variables.get("self") is model and "validation_data" in variables:
+            return variables["validation_data"] is not None
+    return False
+
+
+def _callers_variables() -> Iterator[Mapping[str, Any]]:
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame.f_locals
+        frame = frame.f_back
+
+
+def check_backups(callbacks: list[Any], *, has_prefix: bool) -> None:
+    """Refuses a `BackupAndRestore` that would restore weights with no average to match them."""
+    for callback in callbacks:
+        if not isinstance(callback, keras.callbacks.BackupAndRestore):
+            continue
+        if not has_prefix:
+            raise ValueError(
+                "BackupAndRestore does not save the average, so a resumed `fit` would lose it. "
+                "Pass Ema a prefix of its own, such as prefix='run'."
+            )
+        if callback.save_freq != "epoch":
+            raise ValueError(
+                "BackupAndRestore would restore weights from within an epoch, and Ema saves its "
+                "average at an epoch's end. Pass save_freq='epoch'."
+            )
+
+
 def check_order(before: list[Any], after: list[Any]) -> None:
-    """Refuses, or warns of, a callback that would save the wrong weights under `swap_on_epoch`.
+    """Refuses a callback that would keep the wrong weights, beside an `Ema` that swaps.
 
     The callbacks `before` the `Ema` see the raw weights, and those `after` it see the average.
     """
-    for callback in after:
-        if isinstance(callback, keras.callbacks.BackupAndRestore) and callback.save_freq == "epoch":
-            raise ValueError(
-                "BackupAndRestore is listed after Ema(swap_on_epoch=True), so it would back up the "
-                "average in place of the raw weights. List BackupAndRestore before Ema."
-            )
-    for callback in before:
-        if _keeps_best_by_validation(callback):
-            name = type(callback).__name__
-            warn(
-                f"{name} is listed before Ema(swap_on_epoch=True), so it judges the average by "
-                f"{callback.monitor!r} but keeps the raw weights. To keep the model that was "
-                f"scored, list {name} after Ema."
-            )
+    if any(isinstance(callback, keras.callbacks.BackupAndRestore) for callback in after):
+        raise ValueError(
+            "BackupAndRestore is listed after Ema, so it would back up the average in place of "
+            "the raw weights. List BackupAndRestore before Ema."
+        )
+    for callback in filter(_keeps_by_validation, before):
+        name = type(callback).__name__
+        raise ValueError(
+            f"{name} is listed before Ema, so it would judge the average but keep the raw "
+            f"weights. To keep the model that was scored, list {name} after Ema. To keep the raw "
+            "weights, pass Ema(swap_on_epoch=False)."
+        )
 
 
-def _keeps_best_by_validation(callback: Any) -> bool:
+def _keeps_by_validation(callback: Any) -> bool:
+    """Whether it chooses the weights to keep, or names their file, by a validation score."""
     if isinstance(callback, keras.callbacks.EarlyStopping):
         keeps_best = callback.restore_best_weights
     elif hasattr(callback, "save_best_only"):  # ModelCheckpoint, and the newer OrbaxCheckpoint.
         keeps_best = callback.save_best_only
     else:
         return False
-    return keeps_best and callback.monitor.startswith("val_")
+    names_by_score = "{val_" in str(getattr(callback, "filepath", ""))
+    return names_by_score or (keeps_best and callback.monitor.startswith("val_"))
 
 
 def real_steps(optimizer: Any) -> jax.Array:

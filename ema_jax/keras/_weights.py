@@ -139,10 +139,10 @@ class Swaps:
         self._undo(self._between_epochs)
         self._between_epochs = None
         if was_changed:
-            warn(
+            raise ValueError(
                 "A callback changed the model's weights while the model held the average. The "
-                "change is lost, since training goes on from the raw weights. List that callback "
-                "before Ema if it acts at the end of an epoch, or after Ema if at the start."
+                "change would be lost, since training goes on from the raw weights. List that "
+                "callback before Ema if it acts at an epoch's end, or after Ema if at its start."
             )
 
     def begin_fit(self) -> None:

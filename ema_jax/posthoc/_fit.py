@@ -26,7 +26,6 @@ from ema_jax.schedules._schedule import Decay
 MAX_SNAPSHOTS = 2048
 MAX_SCHEDULES = 16
 REACH = 0.1  # The error above which a target is out of reach.
-OUT_OF_REACH = "is out of the snapshots' reach"  # In every warning of such a target.
 FLOAT32_NOISE = 1e-6  # A tracked average's rounding error, relative to the distance trained.
 
 Snapshot = tuple[Schedule, int]  # An average: its schedule, and the steps done.
@@ -165,10 +164,18 @@ def _qr_triangle(*blocks: np.ndarray) -> np.ndarray:
     return np.asarray(np.linalg.qr(matrix, mode="r"))
 
 
-def out_of_reach(snapshots: list[Snapshot], target: Snapshot, error: float) -> str:
-    """The warning for a target whose error is above `REACH`."""
-    schedule, _ = target
-    return f"{schedule} {OUT_OF_REACH}, with an error of {error:.2g}. {_advice(snapshots, target)}."
+def out_of_reach(
+    snapshots: list[Snapshot], target: Snapshot, error: float, advice: str | None = None
+) -> str:
+    """What to say of a target whose error is too large."""
+    advice = advice or _advice(snapshots, target)
+    return f"{target[0]} is out of the snapshots' reach, with an error of {error:.2g}. {advice}."
+
+
+def walk_distance(first: Snapshot, second: Snapshot) -> float:
+    """The expected distance between two averages, for a random walk whose steps have length 1."""
+    sums = _compressed_sums([first, second])
+    return float(np.linalg.norm(sums[:, 0] - sums[:, 1]))
 
 
 def _advice(snapshots: list[Snapshot], target: Snapshot) -> str:

@@ -15,6 +15,7 @@ from ema_jax._files.layout.labels import Copy
 from ema_jax._files.mix.mix import Source
 from ema_jax._files.stored_averages import (
     all_averages,
+    as_read,
     averages_of,
     counter_of,
     counterparts_of,
@@ -25,7 +26,7 @@ from ema_jax._paths import name_of
 from ema_jax._text import warn
 from ema_jax.posthoc._fit import Snapshot
 from ema_jax.schedules import Schedule, constant, start_at, to_config
-from ema_jax.schedules._decays import resolve
+from ema_jax.schedules._decays import dynamic, resolve, shifted
 from ema_jax.schedules._schedule import Decay, float64_rates
 
 Tracked: TypeAlias = Decay | Mapping[str, Decay] | None
@@ -59,37 +60,48 @@ def replaced_copies(raw: Model, tracked: Tracked) -> list[Copy]:
     return list({each.name: each for each in [*unnamed, *averages_of(raw)]}.values())
 
 
-class Flat(float):
-    """A decay with no warm-up, for an average whose beginning the user has not described."""
-
-
 class Snapshots(NamedTuple):
     found: list[tuple[Snapshot, Source]]  # In order.
     has_gaps: bool  # Whether some stored average lacks some of the weights.
-    # The schedules of other code's averages, each with its decay if that was given bare.
-    foreign: dict[Schedule, float | None]
+    has_foreign: bool  # Whether other code kept one of them.
 
 
 def snapshots_in(raw: _Raw, tracked: Tracked) -> Snapshots:
     times = _times(raw, warns=tracked is None)
     found: _Found = []
     has_gaps = False
-    foreign = {}
+    has_foreign = False
     for name, decay in _by_name(tracked).items():
         decay = getattr(decay, "schedule", decay)
         branch = _foreign_branch(raw[max(raw)], name)
         if branch is None:
-            schedule = resolve(decay, not isinstance(decay, Flat))
+            schedule = resolve(decay)
             snapshots, times, lacks_some = _own_snapshots(raw, times, name, schedule)
             has_gaps |= lacks_some
         else:
-            schedule = resolve(decay, False)
-            snapshots = _foreign_snapshots(raw, times, branch, schedule)
-            foreign[schedule] = None if callable(decay) else float(decay)
+            snapshots = _foreign_snapshots(raw, times, branch, _whole_schedule(decay, branch))
+            has_foreign = True
         found += snapshots
     found += [(RAW, key, model) for key, model in raw.items()]
     found.sort(key=lambda each: each[1])
-    return Snapshots([((schedule, times[key]), x) for schedule, key, x in found], has_gaps, foreign)
+    return Snapshots(
+        [((schedule, times[key]), x) for schedule, key, x in found], has_gaps, has_foreign
+    )
+
+
+def _whole_schedule(decay: Decay, branch: str) -> Schedule:
+    """Another library's average records nothing of how it began, so a number is not enough."""
+    if callable(decay):
+        return resolve(decay)
+    flat = json.dumps({branch: to_config(constant(decay))})
+    warm = json.dumps({branch: to_config(shifted(1, dynamic(decay)))})
+    raise ValueError(
+        f"Other code kept the average {branch!r}, and most libraries warm theirs up, so `tracked` "
+        f"needs its whole schedule. If it was flat from the start, pass tracked={{{branch!r}: "
+        f"schedules.constant({decay})}} or --tracked '{flat}'. Otherwise find it in "
+        f"ema_jax.presets. Kauldron's default is tracked={{{branch!r}: presets.kauldron({decay})}} "
+        f"or --tracked '{warm}'."
+    )
 
 
 def _by_name(tracked: Tracked) -> Mapping[Any, Any]:
@@ -239,5 +251,6 @@ def _remembered(schedule: Schedule, since: int, step: int) -> float:
 def _source(raw: Model, average: Copy) -> Source:
     """The average by the paths of the raw weights. Statistics are rebuilt from the raw ones."""
     stored = raw.checkpoint.stored.leaves
-    pairs = average.own_stand_ins.items()
+    read = as_read(average, raw.checkpoint).stand_ins
+    pairs = [(x, read[x]) for x in average.own_stand_ins]
     return Source(raw.path, {raw.paths[x]: stored[copy] for x, copy in pairs if x in raw.paths})

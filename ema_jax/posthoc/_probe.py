@@ -8,13 +8,16 @@ The test is to fit again from every second step, and to see how far the result m
 import math
 from collections.abc import Callable
 
+import jax.numpy as jnp
 import numpy as np
 
 from ema_jax._files.mix.leaves import Leaf
 from ema_jax._files.mix.mix import Source
 from ema_jax._paths import Path
-from ema_jax.posthoc._fit import Fit
+from ema_jax.posthoc._fit import Fit, walk_distance
+from ema_jax.posthoc._ordinary import RAW
 from ema_jax.posthoc._runs import Run
+from ema_jax.schedules import Schedule
 
 _SAMPLED_LEAVES = 16
 _VALUES_PER_LEAF = 4096
@@ -25,13 +28,30 @@ class Probe:
     """Holds a sample of each snapshot's weights."""
 
     def __init__(self, run: Run) -> None:
+        self._run = run
         self._steps = [step for _, step in run.snapshots]
         sources = run.sources(range(len(self._steps)))
         paths = _sampled_paths(sources)
         rows = [[_sample(source.leaves[path]) for path in paths] for source in sources]
-        values = np.array([np.concatenate([np.zeros(0), *row]) for row in rows])
-        values = values[:, np.isfinite(values).all(0)]
-        self._offsets = values - values[-1]  # From the last raw weights.
+        samples = np.array([np.hstack([np.zeros((2, 0)), *row]) for row in rows])
+        values, spacings = samples[..., np.isfinite(samples).all((0, 1))].swapaxes(0, 1)
+        self._offsets = values - values[-1]  # From the last snapshot: a run's last raw weights.
+        # A weight that never changes, such as a frozen one, is the same in the true average.
+        self._roundings = (spacings[:, self._offsets.any(0)] ** 2).sum(1) / 12  # Squared norms.
+
+    def rounding_error(self, fit: Fit, target: Schedule) -> float:
+        """What the snapshots' own rounding adds to a fit's error."""
+        squared = fit.coefficients**2 @ self._roundings
+        run = self._run
+        lag = walk_distance((target, run.step), (RAW, run.step))
+        if not squared or not lag:
+            return 0.0
+        if run.is_ordinary:
+            distance = np.linalg.norm(fit.coefficients @ self._offsets)
+        else:  # A Tracker saves no raw weights, so its last two snapshots show a step's length.
+            apart = walk_distance(*run.snapshots[-2:])
+            distance = np.linalg.norm(self._offsets[-2]) * lag / apart if apart else 0
+        return math.sqrt(squared) / float(distance) if distance else 0.0
 
     def distance(self, fit: Fit, other: Fit) -> float:
         """How far one fit's result is from another's, in the units of a fit's error."""
@@ -73,6 +93,13 @@ def _sampled_paths(sources: list[Source]) -> list[Path]:
 
 
 def _sample(leaf: Leaf) -> np.ndarray:
-    """The leaf's first values, scaled so that their norm stands for the whole leaf's."""
+    """Two rows: the leaf's first values and, if it has 16 bits, the spacing of numbers there.
+
+    They are scaled so that their norms stand for the whole leaf's.
+    """
     values = leaf.sample(_VALUES_PER_LEAF)
-    return values * math.sqrt(math.prod(leaf.shape) / max(values.size, 1))
+    spacings = np.zeros_like(values)
+    if leaf.dtype.itemsize < 4:
+        with np.errstate(all="ignore"):
+            spacings = 2 ** np.floor(np.log2(abs(values))) * float(jnp.finfo(leaf.dtype.numpy).eps)
+    return np.stack([values, spacings]) * math.sqrt(math.prod(leaf.shape) / max(values.size, 1))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from ema_jax._arguments import positive
 from ema_jax._dtypes import is_averaged, is_narrow
 from ema_jax._files.dtypes import at_least_float32
 from ema_jax._files.mix.mix import Mix, Source
@@ -23,12 +23,12 @@ from ema_jax.posthoc import _fit
 from ema_jax.posthoc._ordinary import RAW, Tracked
 from ema_jax.posthoc._probe import Probe
 from ema_jax.posthoc._runs import Run, open_run
-from ema_jax.schedules import Schedule, constant, debiased, dynamic, inverse_power, to_config
-from ema_jax.schedules._decays import resolve, shifted
+from ema_jax.schedules import Schedule
+from ema_jax.schedules._decays import resolve
 from ema_jax.schedules._schedule import Decay
 
+MAX_ERROR = 0.5
 _NEGLIGIBLE = 1e-7
-_NOTABLE = 0.03  # An error below this is not worth a warning.
 
 
 class Rebuilt(NamedTuple):
@@ -36,7 +36,7 @@ class Rebuilt(NamedTuple):
 
     Attributes:
         params: The averaged weights.
-        error: As for `Fit`. It leaves out the rounding of 16-bit snapshots. From ordinary
+        error: As for `Fit`. It includes the rounding of 16-bit snapshots. From ordinary
             checkpoints, it is raised to what a test on the weights themselves shows.
     """
 
@@ -52,10 +52,12 @@ def rebuild(
     *,
     item: str | None = None,
     tracked: Tracked = None,
+    max_error: float = MAX_ERROR,
 ) -> Rebuilt:
-    """The average that `target` would have held. Warns if it is out of the snapshots' reach.
+    """The average that `target` would have held.
 
-    Memory does not grow with the number of snapshots.
+    Above an error of 0.1, a warning says what would lower it. Memory does not grow with
+    the number of snapshots.
 
     Args:
         directory: A `Tracker`'s folder, or a run's ordinary checkpoints.
@@ -66,11 +68,11 @@ def rebuild(
         item: For ordinary checkpoints, as for `checkpoint.average`.
         tracked: The schedule of the average that ordinary checkpoints hold, or `{name: schedule}`.
             Those averages then count as snapshots too. A name may be the path of an average that
-            other code kept, such as `"params_ema"`. For those, a number is a flat decay, and the
-            error allows for the usual warm-ups.
+            other code kept, such as `"params_ema"`. Those need their whole schedule, or a preset.
+        max_error: The largest estimated error to accept. The last raw weights have an error of 1.
     """
     run = open_run(directory, step, like, tracked, Request(item=item))
-    (planned,) = plans(run, [resolve(target)])
+    planned = plan_within(run, resolve(target), max_error)
     warn_of_unstored_leaves(run, like)
     return Rebuilt(next(read_trees(mix_of(run, [planned]), like)), planned.error)
 
@@ -101,15 +103,51 @@ class Plan:
     row: np.ndarray  # A coefficient for each snapshot.
     raw_row: np.ndarray  # The same from raw weights alone, for what a stored average lacks.
     error: float
+    advice: str | None = None  # What would lower the error, if not other snapshots.
+
+    @property
+    def identity(self) -> bytes:
+        """Equal for targets that give the same weights, as two decays do while both warm up."""
+        return self.row.tobytes() + self.raw_row.tobytes()
+
+
+def plan_within(run: Run, target: Schedule, max_error: float) -> Plan:
+    """One target's plan. Refuses an error above `max_error`."""
+    (plan,) = plans(run, [target])
+    check_some_within(run, [plan], max_error)
+    warn_if_out_of_reach(run, [plan])
+    return plan
+
+
+def check_some_within(run: Run, planned: list[Plan], max_error: float) -> None:
+    nearest = min(planned, key=lambda plan: plan.error)
+    if nearest.error > positive("max_error", max_error):
+        accept = ""
+        if nearest.error < 1:
+            limit = math.floor(nearest.error * 100 + 1) / 100
+            accept = f" To accept it, pass max_error={limit} or --max-error {limit}."
+        raise ValueError(
+            f"{why_out_of_reach(run, nearest)} That is above `max_error`, {max_error}, and the "
+            f"last raw weights have an error of 1.{accept}"
+        )
+
+
+def warn_if_out_of_reach(run: Run, planned: list[Plan]) -> None:
+    if problems := [why_out_of_reach(run, plan) for plan in planned if plan.error > _fit.REACH]:
+        warn(" ".join(problems))
+
+
+def why_out_of_reach(run: Run, plan: Plan) -> str:
+    return _fit.out_of_reach(run.snapshots, (plan.target, run.step), plan.error, plan.advice)
 
 
 def plans(run: Run, targets: Iterable[Schedule]) -> list[Plan]:
-    """Each target's plan, with one warning for all that are out of reach."""
+    """Each target's plan, whatever its error."""
     roundings = [float(jnp.finfo(x.numpy).eps) / 4 for x in run.dtypes if is_narrow(x.numpy)]
     noise = max([_fit.FLOAT32_NOISE, *roundings])
     everything = list(range(len(run.snapshots)))
     raw = [index for index in everything if run.snapshots[index][0] == RAW]
-    probe = Probe(run) if run.is_ordinary else None
+    probe = Probe(run) if run.is_ordinary or roundings else None
 
     def fitted(indexes: list[int], target: Schedule) -> _fit.Fit:
         def solve(indexes: list[int]) -> _fit.Fit:
@@ -117,65 +155,29 @@ def plans(run: Run, targets: Iterable[Schedule]) -> list[Plan]:
             return _fit.Fit(np.bincount(indexes, fit.coefficients, len(everything)), fit.error)
 
         fit = solve(indexes)
-        return fit._replace(error=probe.error(fit, indexes, solve)) if probe else fit
+        if probe and run.is_ordinary:
+            return fit._replace(error=probe.error(fit, indexes, solve))
+        return fit
 
-    result = []
-    problems = []
-    for target in targets:
+    def plan(target: Schedule) -> Plan:
         fit = fitted(everything, target)
         from_raw = fitted(raw, target) if run.is_ordinary and raw != everything else fit
         error = max(fit.error, from_raw.error) if run.has_gaps else fit.error
-        stated = error
-        if probe and run.foreign:
-            error = max(error, _error_of_unknown_start(run, target, fit, from_raw, probe, noise))
-        result.append(Plan(target, fit.coefficients, from_raw.coefficients, error))
-        if error > max(2 * stated, _NOTABLE) or error > _fit.REACH >= stated:
-            problems.append(_unknown_start_warning(run, target, stated, error))
-        elif error > _fit.REACH:
-            problems.append(_fit.out_of_reach(run.snapshots, (target, run.step), error))
-    if problems:
-        warn(" ".join(problems))
-    return result
+        advice = None
+        if probe and roundings:
+            rounding = probe.rounding_error(fit, target)
+            if rounding > error:
+                advice = "Most of that is the snapshots' rounding to 16 bits: save them in float32"
+            error = math.hypot(error, rounding)
+        if probe and run.has_foreign:
+            # Nothing records another library's schedule, but the raw weights alone need none.
+            disagreement = probe.distance(fit, from_raw)
+            if disagreement > 1.5 * math.hypot(error, from_raw.error):
+                error = disagreement + from_raw.error
+                advice = "The raw weights contradict `tracked`: give that average's own schedule"
+        return Plan(target, fit.coefficients, from_raw.coefficients, error, advice)
 
-
-def _error_of_unknown_start(
-    run: Run, target: Schedule, fit: _fit.Fit, from_raw: _fit.Fit, probe: Probe, noise: float
-) -> float:
-    """What the error may be, since nothing records how another library's average began.
-
-    A bare decay is fitted again with each usual warm-up. And any schedule is held against the raw
-    weights alone, which need none.
-    """
-    errors = [0.0]
-    disagreement = probe.distance(fit, from_raw)
-    if disagreement > 1.5 * math.hypot(fit.error, from_raw.error):
-        errors.append(disagreement + from_raw.error)
-    decays = {
-        schedule: decay
-        for schedule, decay in run.foreign.items()
-        if decay is not None and 0 < decay < 1
-    }
-    for warm_up in (dynamic, debiased, inverse_power) if decays else ():
-        snapshots = [(warm_up(decays[x]) if x in decays else x, step) for x, step in run.snapshots]
-        errors.append(
-            math.hypot(
-                fit.error, probe.distance(fit, _fit.solve(snapshots, (target, run.step), noise))
-            )
-        )
-    return max(errors)
-
-
-def _unknown_start_warning(run: Run, target: Schedule, stated: float, error: float) -> str:
-    decay = next(filter(None, run.foreign.values()), 0.999)
-    example = json.dumps(to_config(shifted(1, dynamic(decay))))
-    flat = json.dumps(to_config(constant(decay)))
-    return (
-        f"{target} {_fit.OUT_OF_REACH} if the tracked average had another schedule: its error is "
-        f"then up to {error:.2g}, and not {stated:.2g}. Nothing records how that average began, "
-        "and most libraries warm theirs up. Give its whole schedule, as `ema_jax.presets` has it: "
-        f"for Kauldron's default, tracked=presets.kauldron({decay}) or --tracked '{example}'. "
-        f"If it was flat from the start, say so: tracked=schedules.constant({decay}) or '{flat}'."
-    )
+    return list(map(plan, targets))
 
 
 def mix_of(run: Run, plans: list[Plan]) -> Mix:

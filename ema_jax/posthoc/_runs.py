@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ema_jax._files.checkpoints import open_checkpoints
@@ -21,7 +21,6 @@ from ema_jax.checkpoint._like import restrict_to
 from ema_jax.posthoc import _folder
 from ema_jax.posthoc._fit import Snapshot
 from ema_jax.posthoc._ordinary import Tracked, raw_weights, replaced_copies, snapshots_in
-from ema_jax.schedules import Schedule
 
 
 class Run(NamedTuple):
@@ -33,7 +32,7 @@ class Run(NamedTuple):
     weights: int  # The number of weights in one snapshot.
     recipe: Recipe | None = None  # For ordinary checkpoints: how each one's weights are taken.
     has_gaps: bool = False  # Whether some stored average lacks some of the weights.
-    foreign: Mapping[Schedule, float | None] = {}  # As in `Snapshots`.
+    has_foreign: bool = False  # Whether other code kept one of the stored averages.
 
     @property
     def is_ordinary(self) -> bool:
@@ -80,7 +79,9 @@ def _ordinary_run(paths: dict[int, Location], tracked: Tracked, request: Request
     # The coefficients are not known yet, so this checks that any of them could be summed.
     only_the_last = [0] * (len(paths) - 1) + [1]
     recipe = check(plan(open_checkpoints(paths.values()), only_the_last, request, paths))
-    found, has_gaps, foreign = snapshots_in(dict(zip(paths, recipe.models, strict=True)), tracked)
+    found, has_gaps, has_foreign = snapshots_in(
+        dict(zip(paths, recipe.models, strict=True)), tracked
+    )
     sources = [source for _, source in found]
     return Run(
         snapshots=[snapshot for snapshot, _ in found],
@@ -89,7 +90,7 @@ def _ordinary_run(paths: dict[int, Location], tracked: Tracked, request: Request
         weights=sum(leaf.size for leaf in sources[-1].leaves.values()),
         recipe=recipe,
         has_gaps=has_gaps,
-        foreign=foreign,
+        has_foreign=has_foreign,
     )
 
 
@@ -120,6 +121,11 @@ def _tracker_run(folder: Location, step: int | None) -> Run:
     saved_steps = _folder.saved_steps(folder)
     if not saved_steps:
         raise ValueError(f"{folder} holds no whole snapshot. Call tracker.save during training.")
+    if saved_steps == [0]:
+        raise ValueError(
+            f"{folder} holds only step 0, which may be from before the run's weights were loaded. "
+            "Call tracker.save after a step too."
+        )
     steps = _up_to(step, saved_steps, folder)
 
     def sources(indexes: Iterable[int]) -> list[Source]:

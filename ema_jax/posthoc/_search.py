@@ -7,13 +7,12 @@ sides of the best one, round after round.
 
 import logging
 import math
-import warnings
 from collections.abc import Callable
 
 from ema_jax._files.line_search import LineSearch
 from ema_jax._text import warn
-from ema_jax.posthoc._fit import OUT_OF_REACH, REACH, out_of_reach
-from ema_jax.posthoc._rebuild import Plan, plans
+from ema_jax.posthoc._fit import REACH
+from ema_jax.posthoc._rebuild import Plan, check_some_within, plans, why_out_of_reach
 from ema_jax.posthoc._runs import Run
 from ema_jax.schedules import constant, horizon, power
 
@@ -30,19 +29,23 @@ _WIDEST = 0.28  # The plain mean of the whole run has a width of 0.289.
 _logger = logging.getLogger("ema_jax")
 
 
-def search(run: Run, losses_of: Callable[[list[Plan]], list[float]]) -> list[Plan]:
+def search(
+    run: Run, losses_of: Callable[[list[Plan]], list[float]], max_error: float
+) -> list[Plan]:
     """Looks for the average with the lowest loss.
 
     Args:
         run: The snapshots.
         losses_of: Rebuilds and scores some candidates. It is called once a round, so that they
             share a reading of the snapshots.
+        max_error: As for `rebuild`.
 
     Returns:
         The candidates that were scored, from the narrowest to the widest.
     """
     raw, averages = _candidates(run)
-    usable = _keep_within_reach(run, averages)
+    check_some_within(run, averages, max_error)
+    usable = _keep_within_reach(run, [each for each in averages if each.error <= max_error])
     budget = MAX_EVALUATIONS - len(raw)
 
     line = LineSearch(len(usable))
@@ -79,10 +82,7 @@ def _candidates(run: Run) -> tuple[list[Plan], list[Plan]]:
 
     raw_schedules = [constant(0)] if 0 in lags else []
     schedules = raw_schedules + [power(width) for width in widths]
-    with warnings.catch_warnings():
-        # The caller asked for none of these by name, and those out of reach are dropped.
-        warnings.filterwarnings("ignore", f".*{OUT_OF_REACH}")
-        candidates = plans(run, schedules)
+    candidates = plans(run, schedules)
     return candidates[: len(raw_schedules)], candidates[len(raw_schedules) :]
 
 
@@ -106,7 +106,7 @@ def _keep_within_reach(run: Run, averages: list[Plan]) -> list[Plan]:
     warn(
         'No power average is within reach, so "auto" searches the nearest ones. Each score is '
         "that of the rebuilt weights, which only roughly follow their schedule. "
-        + _why_out_of_reach(run, nearest)
+        + why_out_of_reach(run, nearest)
     )
     return [average for average in averages if average.error <= 2 * nearest.error]
 
@@ -120,10 +120,6 @@ def _log_if_at_the_edge(run: Run, best: Plan, usable: list[Plan], averages: list
                 "The best average, %s, is at the edge of the search, so a better one may lie "
                 "beyond it. %s",
                 best.target,
-                _why_out_of_reach(run, neighbour),
+                why_out_of_reach(run, neighbour),
             )
             return
-
-
-def _why_out_of_reach(run: Run, average: Plan) -> str:
-    return out_of_reach(run.snapshots, (average.target, run.step), average.error)

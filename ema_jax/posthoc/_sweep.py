@@ -14,7 +14,15 @@ from ema_jax._text import require, table
 from ema_jax.checkpoint._trees import read_trees
 from ema_jax.posthoc._fit import REACH
 from ema_jax.posthoc._ordinary import Tracked
-from ema_jax.posthoc._rebuild import Plan, mix_of, plans, warn_of_unstored_leaves
+from ema_jax.posthoc._rebuild import (
+    MAX_ERROR,
+    Plan,
+    check_some_within,
+    mix_of,
+    plans,
+    warn_if_out_of_reach,
+    warn_of_unstored_leaves,
+)
 from ema_jax.posthoc._runs import open_run
 from ema_jax.posthoc._search import MAX_EVALUATIONS, search
 from ema_jax.schedules import horizon
@@ -32,7 +40,7 @@ class Sweep(NamedTuple):
             from the narrowest to the widest. The raw weights are `constant(0)`.
         scores: Each one's score, by the metric that ranks.
         errors: Each one's error, as for `Fit`.
-        best: The target with the best score. NaN is never best.
+        best: The target with the best score. NaN is never best, nor an error above `max_error`.
         step: The step at which they were rebuilt.
         metrics: `{name: one value for each target}`, for all that `evaluate` returned. The one
             that ranks is first. A lone number is named `"score"`.
@@ -126,8 +134,9 @@ def sweep(
     metric: str | None = None,
     item: str | None = None,
     tracked: Tracked = None,
+    max_error: float = MAX_ERROR,
 ) -> Sweep:
-    """Rebuilds each target, and scores it with `evaluate(params)`.
+    """Rebuilds each target, and scores it with `evaluate(params)`. Equal targets share one call.
 
     Args:
         directory: As for `rebuild`.
@@ -143,6 +152,7 @@ def sweep(
         metric: Which entry of that dict ranks the targets, if it has several.
         item: As for `rebuild`.
         tracked: As for `rebuild`.
+        max_error: A target with a larger estimated error is never the best.
     """
     sign = sign_of_mode(mode)
     given = _given_targets(targets)
@@ -151,28 +161,32 @@ def sweep(
     bytes_per_target = max(8 * run.weights, 1)
     per_reading = max(int(positive("max_bytes", max_bytes) // bytes_per_target), 1)
     total = MAX_EVALUATIONS if given is None else len(given)
-    metrics: dict[Plan, _Metrics] = {}
+    results: dict[bytes, _Metrics] = {}  # By `Plan.identity`.
 
     with tqdm(desc="Evaluating", total=total, unit="target") as bar:
 
         def losses_of(planned: list[Plan]) -> list[float]:
-            for start in range(0, len(planned), per_reading):
-                batch = planned[start : start + per_reading]
+            new = list({x.identity: x for x in planned if x.identity not in results}.values())
+            bar.update(len(planned) - len(new))
+            for start in range(0, len(new), per_reading):
+                batch = new[start : start + per_reading]
                 # `map` drops each tree before the next one is put on the devices.
-                results = map(evaluate, read_trees(mix_of(run, batch), like))
-                for plan, result in zip(batch, results, strict=True):
-                    metrics[plan] = _as_metrics(result, metric)
+                returned = map(evaluate, read_trees(mix_of(run, batch), like))
+                for plan, result in zip(batch, returned, strict=True):
+                    results[plan.identity] = _as_metrics(result, metric)
                     bar.update()
-            return [sign * next(iter(metrics[plan].values())) for plan in planned]
+            return [sign * next(iter(results[plan.identity].values())) for plan in planned]
 
         if given is None:
-            scored = search(run, losses_of)
+            scored = search(run, losses_of, max_error)
             bar.total = len(scored)  # The search may end early.
         else:
             scored = plans(run, map(resolve, given))
+            check_some_within(run, scored, max_error)
+            warn_if_out_of_reach(run, scored)
             losses_of(scored)
-    trials = {plan: metrics[plan] for plan in scored}
-    return _rank(given or [plan.target for plan in scored], trials, sign, run.step)
+    trials = {plan: results[plan.identity] for plan in scored}
+    return _rank(given or [plan.target for plan in scored], trials, sign, run.step, max_error)
 
 
 def _given_targets(targets: Iterable[Decay] | str) -> list[Decay] | None:
@@ -187,20 +201,23 @@ def _given_targets(targets: Iterable[Decay] | str) -> list[Decay] | None:
     return given
 
 
-def _rank(targets: list[Decay], trials: dict[Plan, _Metrics], sign: int, step: int) -> Sweep:
+def _rank(
+    targets: list[Decay], trials: dict[Plan, _Metrics], sign: int, step: int, max_error: float
+) -> Sweep:
     """The result of these trials. A metric that some trial lacks is NaN there."""
     names = dict.fromkeys(name for row in trials.values() for name in row)
     metrics = {}
     for name in names:
         metrics[name] = np.array([row.get(name, np.nan) for row in trials.values()])
     scores = next(iter(metrics.values()))
-    if np.isnan(scores).all():
-        raise ValueError(
-            "`evaluate` gave NaN for every target. Check `evaluate`, and whether the run had "
-            "diverged by its last snapshot."
-        )
     errors = np.array([plan.error for plan in trials])
-    best = targets[np.nanargmin(sign * scores)]
+    losses = np.where(errors <= max_error, sign * scores, np.nan)
+    if np.isnan(losses).all():
+        raise ValueError(
+            "`evaluate` gave NaN for every target within reach. Check `evaluate`, and whether "
+            "the run had diverged by its last snapshot."
+        )
+    best = targets[np.nanargmin(losses)]
     return Sweep(targets, scores, errors, best, step, metrics)
 
 

@@ -101,7 +101,8 @@ class Tracker:
 
         Snapshots that this state does not descend from, as after a rollback, are moved to
         `abandoned/`, and a warning is logged. A save at step 0 moves none, since a restarted
-        script may yet restore its run.
+        script may yet restore its run. It holds the weights that `init` saw, and counts only once
+        the next save shows that the run began from those.
 
         Args:
             opt_state: The optimizer state, or any tree that holds it. It may be donated next.
@@ -228,7 +229,8 @@ class Tracker:
             candidates.pop()
             found_mismatch = True
         # The rest are older than the trail. Trust them, unless a later one was of another history.
-        return [] if found_mismatch else candidates
+        # Step 0 alone is never trusted: its weights may have been replaced before the first update.
+        return [] if found_mismatch or candidates == [0] else candidates
 
     def _descends_from_undecided(self, step: int, checksums: np.ndarray) -> bool:
         """Whether the run went on from the weights that a restarted script saved at step 0."""
@@ -241,7 +243,12 @@ class Tracker:
     def _abandon(self, steps: list[int]) -> None:
         if steps:
             new_place = _folder.abandon(self._folder, steps)
-            _logger.warning("Snapshots %s are of another history: moved to %s", steps, new_place)
+            why = (
+                "may be from before the weights were loaded"
+                if steps == [0]
+                else "are of another history"
+            )
+            _logger.warning("Snapshots %s %s: moved to %s", steps, why, new_place)
 
     def _write(self, path: Location, checksum: int, averages: list[_Leaves]) -> None:
         """Starts to write one step's snapshots, with the trail's checksum at that step."""

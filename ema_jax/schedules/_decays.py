@@ -52,12 +52,12 @@ def debiased(decay: ArrayLike) -> Schedule:
         correction = -xp.expm1((t.astype(float) + 1) * xp.log1p(-rate))  # 1 - decay^(t+1)
         return xp.where(t == 0, 1.0, xp.minimum(rate / correction, 1.0))
 
-    return define("debiased", formula, decay=value)
+    return define("debiased", formula, copies_first=True, decay=value)
 
 
 def uniform() -> Schedule:
     """`t / (t + 1)`: the plain mean of the weights after each step, as in SWA."""
-    return define("uniform", lambda t, xp: 1 / (t.astype(float) + 1))
+    return define("uniform", lambda t, xp: 1 / (t.astype(float) + 1), copies_first=True)
 
 
 def power(sigma_rel: float) -> Schedule:
@@ -81,6 +81,7 @@ def power(sigma_rel: float) -> Schedule:
     return define(
         "power",
         lambda t, xp: -xp.expm1(exponent * xp.log1p(-1 / (t.astype(float) + 1))),
+        copies_first=True,
         sigma_rel=sigma_rel,
     )
 
@@ -156,7 +157,9 @@ def start_at(step: int, schedule: ScheduleLike) -> Schedule:
 
     if step == 0:
         return inner
-    return define("start_at", formula, skips=inner._skips, step=step, schedule=inner)
+    return define(
+        "start_at", formula, skips=inner._skips, copies_first=True, step=step, schedule=inner
+    )
 
 
 def every(k: int, schedule: ScheduleLike) -> Schedule:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import numbers
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -10,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from ema_jax._arguments import fraction, step_count
+from ema_jax._arguments import clipped, fraction, step_count
+from ema_jax._dtypes import is_narrow
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -27,6 +29,8 @@ class Schedule:
     _formula: Callable[[Any, Any], Any] = dataclasses.field(compare=False)
     # Whether it has whole steps at rate 0, which are worth a branch around the update.
     _skips: bool = dataclasses.field(compare=False)
+    # Whether its first rate is sure to be 1, so that it does not matter where an average starts.
+    _copies_first: bool = dataclasses.field(compare=False)
 
     def __call__(self, step: ArrayLike) -> jax.Array:
         """The decay of the update that follows `step` finished steps."""
@@ -47,10 +51,15 @@ Decay: TypeAlias = ArrayLike | ScheduleLike
 
 
 def define(
-    name: str, formula: Callable[[Any, Any], Any], *, skips: bool = False, **arguments: Any
+    name: str,
+    formula: Callable[[Any, Any], Any],
+    *,
+    skips: bool = False,
+    copies_first: bool = False,
+    **arguments: Any,
 ) -> Schedule:
     """A schedule, whose `name` and `arguments` are the call that makes it again."""
-    return Schedule(name, tuple(arguments.items()), formula, skips)
+    return Schedule(name, tuple(arguments.items()), formula, skips, copies_first)
 
 
 def as_schedule(schedule: ScheduleLike) -> Schedule:
@@ -68,7 +77,12 @@ def as_schedule(schedule: ScheduleLike) -> Schedule:
         )
 
     def rate(step: jax.Array) -> jax.Array:
-        return jnp.asarray(1 - fraction("decay", schedule(step)), float)
+        decay = schedule(step)
+        if isinstance(decay, numbers.Real):  # As a Python float, `1 - decay` loses no digits.
+            decay = min(max(decay, 0), 1)
+        elif isinstance(decay, jax.Array) and not is_narrow(decay.dtype):
+            decay = clipped(decay)
+        return jnp.asarray(1 - fraction("decay", decay), float)
 
     return define(
         "function", lambda t, xp: xp.asarray(jnp.vectorize(rate)(t), float), function=schedule
@@ -81,5 +95,5 @@ def float64_rates(schedule: Schedule, start: int, stop: int) -> np.ndarray:
     with np.errstate(divide="ignore"):  # A copy has a log-decay of -inf.
         rates = np.broadcast_to(schedule._formula(steps, np), steps.shape)
     if np.isnan(rates).any():
-        raise ValueError(f"{schedule} gives a decay outside [0, 1]. Clip it.")
+        raise ValueError(f"{schedule} gives a decay of NaN. Check its formula.")
     return rates

@@ -130,10 +130,10 @@ def test_a_misplaced_average_in_nnx_is_refused(tmp_path):
         load_ema(saved(tmp_path / "c", nnx.state(optimizer)))
 
 
-def test_statistics_that_may_follow_another_average_warn(tmp_path):
+def test_statistics_that_may_follow_another_average_are_refused(tmp_path):
     tx = optax.named_chain(("sgd", optax.sgd(0.1)), ("fast", ema(0.5)), ("slow", ema()))
     path = saved(tmp_path / "c", trained(make_state(tx, ema_name="fast"), 1))
-    with pytest.warns(UserWarning, match="may be 'fast', not 'slow'.*recompute_batch_stats"):
+    with pytest.raises(ValueError, match="may be 'fast', not 'slow'.*recompute_batch_stats"):
         load_ema(path, name="slow", collections=True)
 
 

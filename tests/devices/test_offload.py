@@ -30,7 +30,7 @@ def share_left(decays):
     return float64_average(1, 0.5 ** np.arange(1, len(decays) + 1), decays)[-1]
 
 
-def test_shardings_from_eval_shape_are_reported_and_the_manuals_lines_mend_them():
+def test_shardings_from_eval_shape_are_refused_and_the_manuals_lines_mend_them():
     tx, step = halving(compensated=True)
     replicated = NamedSharding(cpu_mesh(), P())
     params = jax.device_put({"w": jnp.ones((4, 8)), "scale": jnp.ones(())}, replicated)
@@ -40,8 +40,8 @@ def test_shardings_from_eval_shape_are_reported_and_the_manuals_lines_mend_them(
         return jax.jit(step, out_shardings=(replicated, shardings))(params, state)[1][1]
 
     shardings = jax.tree.map(lambda _: replicated, jax.eval_shape(tx.init, params))
-    with pytest.warns(UserWarning, match="'ema_params/w' arrived in device.*with_memory_kind"):
-        assert stepped(shardings).ema_params["w"].sharding.memory_kind == "device"
+    with pytest.raises(ValueError, match="'ema_params/w' arrived in device.*with_memory_kind"):
+        stepped(shardings)
 
     def in_its_memory(sharding, leaf_type):
         on_host = leaf_type.memory_space == jax.memory.Space.Host
@@ -55,13 +55,13 @@ def test_shardings_from_eval_shape_are_reported_and_the_manuals_lines_mend_them(
 
 
 @pytest.mark.parametrize("devices", [1, 4])
-def test_an_average_that_was_restored_to_the_device_is_reported_and_migrate_places_it(devices):
+def test_an_average_that_was_restored_to_the_device_is_refused_and_migrate_places_it(devices):
     tx, step = halving()
     params = jax.device_put(jnp.ones(4), NamedSharding(cpu_mesh((devices,)), P()))
     state = jax.device_put(jax.device_get(tx.init(params)), params.sharding)
-    with pytest.warns(UserWarning, match="arrived in device memory.*migrate"):
+    with pytest.raises(ValueError, match="arrived in device memory.*migrate"):
         jax.jit(step)(params, state)
-    _, state = jax.jit(step)(params, ema_jax.migrate(state, tx, params))  # No warning.
+    _, state = jax.jit(step)(params, ema_jax.migrate(state, tx, params))
     assert state[1].ema_params.sharding.memory_kind == "pinned_host"
 
 

@@ -61,7 +61,7 @@ def test_grad_and_vmap_lower_for_every_platform(name, platform):
         tx, params = ema(decay, dynamic=False, **options), jnp.full((1101, 1001), scale)
         state = tx.init(params)
         for share in (0.5, 0.25):
-            state = tx.update(None, state, share * params)[1]
+            state = tx.update((share - 1) * params, state, params)[1]
         return jax.device_put(ema_params(state), jax.memory.Space.Device).mean()
 
     slopes, scales = jax.jit(jax.vmap(lambda s: derive(mean)(0.5, s))), jnp.array([1.0, 2.0])

@@ -81,11 +81,11 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-6)
 
 
-def check_run(readings, first=0):
-    """Row `n` of the weights is after `n` steps. The average starts at the row `first`."""
+def check_run(readings):
+    """Row `n` of the weights is after `n` steps."""
     weights = readings["weights"]
     assert abs(readings["average"] - weights[-1]).max() > 1e-3  # Or the rest would show nothing.
-    assert_close(readings["average"], expected_average(weights[first:]))
+    assert_close(readings["average"], expected_average(weights))
     assert_close(readings["mean"], weights[-4:].mean(axis=0))
 
     np.testing.assert_array_equal(weights[-1], readings["unbroken_weights"])
@@ -95,20 +95,22 @@ def check_run(readings, first=0):
     assert readings["printed_loss"] == pytest.approx(readings["average_loss"], abs=1e-5)
 
 
-def check_added_after_four_steps(readings, first=4):
+def check_added_after_four_steps(readings):
     weights = readings["weights"]
     assert_close(readings["late_weights"], weights[-1])
-    assert_close(readings["late_average"], expected_average(weights[first:]))
+    assert_close(readings["late_average"], expected_average(weights[4:]))
 
 
 @pytest.mark.trainers
 def test_maxtext(tmp_path):
     readings = run_example("maxtext", tmp_path)
-    check_run(readings, first=1)  # It has start_step=1.
-    check_added_after_four_steps(readings, first=5)
+    check_run(readings)
+    check_added_after_four_steps(readings)
     # The fine-tune's average has nothing of the random weights that its optimizer was built on.
     assert abs(readings["tuned_weights"][0] - readings["mean"]).max() < 0.02  # One step of AdamW.
-    assert_close(readings["tuned_average"], expected_average(readings["tuned_weights"]))
+    assert_close(
+        readings["tuned_average"], expected_average([readings["mean"], *readings["tuned_weights"]])
+    )
 
 
 @pytest.mark.trainers

@@ -51,7 +51,11 @@ def test_the_average_of_every_weight(options, steps):
 
 
 def test_validation_sees_the_average_and_training_does_not(tmp_path):
-    plain, model, ema = new_model(), new_model(), Ema(schedules.uniform(), start_step=2, every=2)
+    plain, model, ema = (
+        new_model(),
+        new_model(),
+        Ema(schedules.uniform(), start_step=2, every=2, swap_on_epoch=False),
+    )
     recorder, fit = Recorder(), FIT | dict(epochs=2, validation_data=(X, X))
     plain.fit(**fit, callbacks=[recorder])
     saver = keras.callbacks.ModelCheckpoint(tmp_path / "m.weights.h5", save_weights_only=True)
@@ -68,7 +72,7 @@ def test_validation_sees_the_average_and_training_does_not(tmp_path):
 
 
 def test_two_averages_leave_training_alone():
-    plain, model, first = new_model(), new_model(), Ema(0.5)
+    plain, model, first = new_model(), new_model(), Ema(0.5, swap_on_epoch=False)
     plain.fit(**FIT)
     history = model.fit(**FIT, validation_data=(X, X), callbacks=[first, Ema(0.1)]).history
     chex.assert_trees_all_equal(model.get_weights(), plain.get_weights())

@@ -14,6 +14,7 @@ import pytest
 
 from ema_jax import schedules, select
 from ema_jax.keras import Ema
+from tests.checkpoints import files_of
 from tests.keras_models import counting, counting_model, flat_average, loss, w
 from tests.reference import needs
 
@@ -43,25 +44,28 @@ def model_at(weight):
     return model
 
 
-@pytest.mark.parametrize(("weight", "swap"), [(0, False), (0, True), (1.25, False)])
-def test_other_weights_than_those_saved_warn_once(folder, weight, swap):
+@pytest.mark.parametrize(("weight", "swap"), [(0, False), (0, None), (1.25, False)])
+def test_other_weights_than_those_saved_are_refused(folder, weight, swap):
     model, ema = model_at(weight), new_ema(folder, swap_on_epoch=swap)
-    message = "not those that were saved.*'counter/w'.*load_weights.*run.original.weights.h5"
-    with pytest.warns(UserWarning, match=message) as caught:
-        history = model.fit(**counting(2, target=1.0), callbacks=[ema]).history
-    assert [warning.category for warning in caught].count(UserWarning) == 1
-    assert history["loss"] == [-weight, -weight - 1]
+    before = files_of(folder)
+    message = "other weights.*'counter/w'.*load_weights.*run.original.weights.h5"
+    with pytest.raises(ValueError, match=message):
+        model.fit(**counting(2, target=1.0), callbacks=[ema])
+    assert files_of(folder) == before
+    model.load_weights(folder / "run.original.weights.h5")
+    model.fit(**counting(2, target=1.0), callbacks=[ema])
+    assert ema.ema_weights == [flat_average(4)]
 
 
 def test_reading_the_average_is_silent_but_training_from_it_is_not(folder):
     model, ema = counting_model(), new_ema(folder)
     ema.set_model(model)
     assert ema.ema_weights == [1.25]
-    with pytest.warns(UserWarning, match="not those that were saved"):
+    with pytest.raises(ValueError, match="of other weights"):
         model.fit(**counting(1), callbacks=[ema])
 
 
-def test_evaluate_warns_unless_the_model_holds_saved_weights(folder):
+def test_evaluate_is_refused_unless_the_model_holds_saved_weights(folder):
     def score(model):
         ema = new_ema(folder, swap_on_epoch=True)
         return model.evaluate(np.ones((1, 1)), np.zeros((1, 1)), verbose=0, callbacks=[ema])
@@ -70,22 +74,24 @@ def test_evaluate_warns_unless_the_model_holds_saved_weights(folder):
         model = model_at(weight)
         assert score(model) == 1.25**2
         assert w(model) == weight
-    with pytest.warns(UserWarning, match="not those that were saved"):
+    with pytest.raises(ValueError, match="of other weights"):
         score(model_at(0))
 
 
 @pytest.mark.parametrize("spoil", [pathlib.Path.unlink, lambda file: file.write_text("damaged")])
-def test_without_the_raw_file_the_average_resumes_with_a_warning(folder, spoil):
+def test_a_resume_needs_the_raw_file(folder, spoil):
     spoil(folder / "run.original.weights.h5")
-    ema = new_ema(folder)
-    with pytest.warns(UserWarning, match="cannot check.*missing or damaged"):
-        model_at(2).fit(**counting(1), callbacks=[ema])
+    model, ema = model_at(2), new_ema(folder)
+    with pytest.raises(ValueError, match="missing or damaged.*save_weights"):
+        model.fit(**counting(1), callbacks=[ema])
+    model.save_weights(folder / "run.original.weights.h5")
+    model.fit(**counting(1), callbacks=[ema])
     assert ema.ema_weights == [flat_average(3)]
 
 
 def test_a_swapping_run_cannot_resume_from_the_average_alone(folder):
     (folder / "run.original.weights.h5").unlink()
-    with pytest.warns(UserWarning, match="missing or damaged"):
+    with pytest.raises(ValueError, match="missing or damaged"):
         model_at(1.25).fit(**counting(1), callbacks=[new_ema(folder, swap_on_epoch=True)])
 
 
@@ -97,7 +103,7 @@ def test_a_masked_run_resumes(tmp_path):
     assert model.get_weights() == [flat_average(4), 4]
 
 
-def test_a_mask_that_would_lose_merged_lora_adapters_warns(tmp_path):
+def test_a_mask_that_would_lose_merged_lora_adapters_is_refused(tmp_path):
     layer = keras.layers.Dense(1, lora_rank=1)
     model = keras.Sequential([keras.Input((1,)), layer])
     layer.lora_kernel_a.assign([[1.0]])
@@ -105,7 +111,7 @@ def test_a_mask_that_would_lose_merged_lora_adapters_warns(tmp_path):
     model.fit(**counting(1), callbacks=[new_ema(tmp_path, mask=select("*lora*"))])
     reader = new_ema(tmp_path, mask=select("*lora*"))
     reader.set_model(model)
-    with pytest.warns(UserWarning, match="/kernel', but `mask` leaves.*without the mask"):
+    with pytest.raises(ValueError, match="/kernel', but `mask` leaves.*without the mask"):
         _ = reader.ema_weights
 
 
@@ -126,7 +132,7 @@ def test_the_files_of_release_0_2_are_checked_and_resume_with_a_swap(tmp_path):
 
     assert train_one_step("raw", "run.original.weights.h5") == pytest.approx(-3)
     assert train_one_step("average", "run.ema.weights.h5") == pytest.approx(-3)
-    with pytest.warns(UserWarning, match="2 of 2 variables differ"):
+    with pytest.raises(ValueError, match="2 of 2 variables differ"):
         train_one_step("untrained")
 
 

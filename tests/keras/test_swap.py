@@ -92,12 +92,11 @@ def test_weights_that_are_set_between_fits_are_trained():
     assert w(model) == (1.25 + 11) / 2
 
 
-def test_a_change_to_the_swapped_weights_is_reported():
+def test_a_change_to_the_swapped_weights_is_refused():
     model = counting_model()
     reset = at("on_epoch_end", lambda: model.set_weights([np.float32(7)]))
-    with pytest.warns(UserWarning, match="change is lost.*before Ema"):
-        history = model.fit(**counting(2), callbacks=[swapping(), reset]).history
-    assert history["loss"] == [0, -1]
+    with pytest.raises(ValueError, match="would be lost.*before Ema"):
+        model.fit(**counting(2), callbacks=[swapping(), reset])
 
 
 def test_a_later_callback_may_change_a_variable_that_is_masked_out():
@@ -151,10 +150,13 @@ def test_backup_and_restore(tmp_path, finished_epochs):
     assert w(model) == flat_average(4)
 
 
-def test_what_cannot_be_combined_with_a_swap(tmp_path):
+def test_what_cannot_be_combined_with_a_swap():
     model = counting_model()
     with pytest.raises(ValueError, match="List BackupAndRestore before Ema"):
-        model.fit(**counting(1), callbacks=[swapping(), BackupAndRestore(tmp_path / "backup")])
+        model.fit(
+            **counting(1),
+            callbacks=[Ema(swap_on_epoch=True, prefix="run"), BackupAndRestore("backup")],
+        )
     with pytest.raises(ValueError, match="Two Ema callbacks have swap_on_epoch"):
         model.fit(**counting(1), callbacks=[swapping(), swapping()])
     assert w(model) == 0
@@ -165,30 +167,62 @@ def test_what_cannot_be_combined_with_a_swap(tmp_path):
         with pytest.raises(ValueError, match="use_ema=True"):
             counting_model(optimizer).fit(**counting(1), callbacks=[swapping()])
 
-    # A backup by batch, or beside an Ema that does not swap, holds the raw weights.
-    by_batch = BackupAndRestore(tmp_path / "backup", save_freq=1)
-    model.fit(**counting(1), callbacks=[swapping(), by_batch])
-    model.fit(**counting(1), callbacks=[Ema(), BackupAndRestore(tmp_path / "backup")])
-    assert w(model) == 2
+
+def test_a_backup_needs_the_average_of_the_same_epoch():
+    for callbacks, message in [
+        ([BackupAndRestore("backup"), Ema()], "prefix="),
+        ([BackupAndRestore("backup", save_freq=1), Ema(prefix="run")], "save_freq='epoch'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            counting_model().fit(**counting(1), callbacks=callbacks)
+
+    def fit(*more):
+        model = counting_model()
+        callbacks = [BackupAndRestore("backup"), Ema(0.5, dynamic=False, prefix="run"), *more]
+        model.fit(**counting(4, target=0.0), callbacks=callbacks)
+        return model
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(at("on_epoch_begin", interrupt(after=2)))
+    assert w(fit()) == flat_average(4)
 
 
-def test_keeping_the_best_before_the_swap_warns(tmp_path):
+@pytest.mark.parametrize("how", [{"validation_split": 0.5}, counting(1, target=0.0)])
+def test_by_default_fit_keeps_the_average_that_it_validated(how):
+    model = counting_model()
+    saver = ModelCheckpoint("best.weights.h5", save_best_only=True, save_weights_only=True)
+    callbacks = [Ema(0.5, dynamic=False), Ema(0.9), saver]
+    steps = 2 if "validation_split" in how else 1
+    model.fit(**how | counting(3, steps), callbacks=callbacks)
+    assert w(model) == flat_average(3)
+    model.load_weights("best.weights.h5")
+    assert w(model) == flat_average(3 if "validation_split" in how else 1)
+
+
+def test_a_fit_that_validates_nothing_keeps_the_raw_weights():
+    model = counting_model()
+    model.fit(**counting(3), callbacks=[Ema(0.5, dynamic=False)])
+    assert w(model) == 3
+
+
+def test_keeping_the_best_before_the_swap_is_refused(tmp_path):
     keepers = [
         EarlyStopping(restore_best_weights=True),
         ModelCheckpoint(tmp_path / "m.weights.h5", save_best_only=True, save_weights_only=True),
+        ModelCheckpoint(tmp_path / "{val_loss}.keras"),
     ]
     model = counting_model()
     for keeper in keepers:
-        with pytest.warns(UserWarning, match=f"list {type(keeper).__name__} after Ema"):
-            model.fit(**counting(1, target=1.0), callbacks=[keeper, swapping()])
+        with pytest.raises(ValueError, match=f"list {type(keeper).__name__} after Ema"):
+            model.fit(**counting(1, target=1.0), callbacks=[keeper, Ema()])
     every_epoch = ModelCheckpoint(tmp_path / "m.weights.h5", save_weights_only=True)
     model.fit(**counting(1, target=1.0), callbacks=[every_epoch, EarlyStopping(), swapping()])
 
 
-def test_keeping_the_best_in_orbax_before_the_swap_warns(tmp_path):
+def test_keeping_the_best_in_orbax_before_the_swap_is_refused(tmp_path):
     needs("keras", "3.14")
     keeper = keras.callbacks.OrbaxCheckpoint(tmp_path, save_best_only=True)
-    with pytest.warns(UserWarning, match="list OrbaxCheckpoint after Ema"):
+    with pytest.raises(ValueError, match="list OrbaxCheckpoint after Ema"):
         counting_model().fit(**counting(1, target=1.0), callbacks=[keeper, swapping()])
 
 

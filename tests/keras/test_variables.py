@@ -29,7 +29,7 @@ def test_a_masked_variable_is_live(mask):
     history = model.fit(**counting(2, target=0.0), callbacks=[ema]).history
     assert history["val_loss"] == [(0.5 + 1) ** 2, (1.25 + 2) ** 2]
     assert ema.ema_weights == [1.25, 2]
-    assert model.get_weights() == [2, 2]
+    assert model.get_weights() == [1.25, 2]
 
 
 class Pruned(Counter):

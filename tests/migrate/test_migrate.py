@@ -154,11 +154,13 @@ def test_a_second_average_and_a_tracker(tmp_path):
     chex.assert_trees_all_equal((kept["slow"], kept["t"]), (later["slow"], later["t"]))
 
 
-def test_a_renaming_warns():
+def test_a_renaming_is_refused():
     state, params = begun(optax.named_chain(("opt", OLD), ("a", ema()), ("b", ema())))
     tx = optax.named_chain(("opt", OLD), ("a", ema()), ("c", ema()))
-    with pytest.warns(UserWarning, match="drops 'b' and starts 'c'"):
+    with pytest.raises(ValueError, match="drop 'b' and start 'c'.*a chain that has neither"):
         migrate(state, tx, params, step=0)
+    neither = migrate(state, optax.named_chain(("opt", OLD), ("a", ema())), params)
+    assert migrate(neither, tx, params, step=0)["c"].ema_step == 0
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import ema_jax
-from ema_jax import ema, ema_params, migrate, posthoc, presets, schedules, select
+from ema_jax import ema, ema_params, migrate, posthoc, presets, select
 from tests import nnx_models
 from tests.checkpoints import restored
 from tests.reference import cpu_mesh, float64_average, load_trace, needs, stepper, train
@@ -75,47 +75,16 @@ def test_an_average_that_is_the_weights_own_arrays_can_be_donated_with_them():
     np.testing.assert_allclose(ema_params(state)["a"], PARAMS["a"] - 0.001, atol=1e-6)
 
 
-def test_an_average_taken_over_at_step_0_is_not_called_stale():
+def test_an_average_is_not_taken_over_at_step_0():
     history, opt_state = train(ADAM, PARAMS, 3)
-    state = migrate(opt_state, FLAT, history[-1], step=0, average=AVERAGE)
+    with pytest.raises(ValueError, match="step=0.*run's own count"):
+        migrate(opt_state, FLAT, history[-1], step=0, average=AVERAGE)
+    state = migrate(opt_state, FLAT, history[-1], step=3, average=AVERAGE)
     chex.assert_trees_all_equal(ema_params(state, history[-1]), AVERAGE)
 
 
 def injected(**options):
     return optax.inject_hyperparams(ema, ("every", "start_step", "mask", "dtype"))(**options)
-
-
-@pytest.mark.parametrize(
-    ("average", "step", "kept"),
-    [
-        (ema(0.99), 0, "10%"),
-        (ema(0.99, every=4), 8, "8%"),  # 9/18 * 10/19 * 11/20 * 12/21
-        (ema(0.99, dynamic=False, start_step=100), 50, "0%"),
-        (ema(schedules.power(0.1)), 0, "0%"),
-        (presets.kauldron(0.99), 0, "18%"),
-        (ema_jax.switch_ema(10, 0.99), 0, "10%"),
-        (injected(decay=0.99), 0, "10%"),
-        (optax.named_chain(("flat", ema(0.9, dynamic=False)), ("warm", ema(0.9))), 0, "10%"),
-    ],
-)
-def test_a_warm_up_that_would_erase_it_warns(average, step, kept):
-    with pytest.warns(UserWarning, match=f"keeps only {kept} .*`step`.*dynamic=False"):
-        taken_over(optax.chain(ADAM, average), step=step)
-
-
-@pytest.mark.parametrize(
-    ("average", "step"),
-    [
-        (ema(0.99), 100),
-        (ema(0.99, dynamic=False), 0),
-        (ema(0.1, dynamic=False), 0),  # It forgets at once, but by no warm-up.
-        (ema(0.5, dynamic=False, every=4), 1),
-        (injected(decay=0.99, dynamic=False), 0),
-    ],
-)
-def test_any_other_schedule_does_not(average, step):
-    state = taken_over(optax.chain(ADAM, average), step=step)
-    chex.assert_trees_all_equal(ema_params(state), AVERAGE)
 
 
 @pytest.mark.parametrize(
@@ -151,13 +120,13 @@ class WithShadow(train_state.TrainState):
 
 def test_from_state_takes_a_field_called_ema_params():
     old = WithEmaParams.create(apply_fn=None, params=PARAMS, tx=ADAM, ema_params=AVERAGE)
-    state = ema_jax.TrainState.from_state(old, FLAT, step=old.step)
+    state = ema_jax.TrainState.from_state(old, FLAT, step=3)
     chex.assert_trees_all_equal(state.ema_params, AVERAGE)
     state = state.apply_gradients(grads=PARAMS)
     expected = 0.99 * AVERAGE["a"] + 0.01 * state.params["a"]
     np.testing.assert_allclose(state.ema_params["a"], expected, atol=1e-6)
 
-    other = ema_jax.TrainState.from_state(old, FLAT, step=0, average=PARAMS)
+    other = ema_jax.TrainState.from_state(old, FLAT, step=3, average=PARAMS)
     chex.assert_trees_all_equal(other.ema_params, PARAMS)
     without = ema_jax.TrainState.from_state(old.replace(ema_params=None), FLAT, step=0)
     chex.assert_trees_all_equal(without.ema_params, PARAMS)
@@ -167,7 +136,7 @@ def test_from_state_gives_advice_that_works_for_any_other_field():
     old = WithShadow.create(apply_fn=None, params=PARAMS, tx=ADAM, shadow=AVERAGE)
     with pytest.raises(ValueError, match="pass average=state.shadow"):
         ema_jax.TrainState.from_state(old, FLAT, step=0)
-    state = ema_jax.TrainState.from_state(old, FLAT, step=0, average=old.shadow)
+    state = ema_jax.TrainState.from_state(old, FLAT, step=3, average=old.shadow)
     chex.assert_trees_all_equal(state.ema_params, AVERAGE)
 
 
@@ -182,7 +151,7 @@ def test_nnx_takes_a_whole_model_with_its_statistics(form):
     nnx.update(by_hand, jax.tree.map(lambda x: x + 1, nnx.state(model, (nnx.Param, nnx.BatchStat))))
     expected = nnx_models.values(by_hand)
     optimizer = nnx.Optimizer(model, ADAM, wrt=nnx.Param)
-    optimizer = ema_jax.nnx.migrate(model, optimizer, FLAT, step=0, average=form(by_hand))
+    optimizer = ema_jax.nnx.migrate(model, optimizer, FLAT, step=3, average=form(by_hand))
     chex.assert_trees_all_equal(
         nnx_models.values(ema_jax.nnx.ema_model(model, optimizer)), expected
     )

@@ -200,24 +200,23 @@ def test_every_preset_is_tried():
 @pytest.mark.parametrize("name", FOREIGN)
 def test_the_error_covers_how_a_foreign_average_began(tmp_path, name):
     error_of = record_foreign(tmp_path, FOREIGN[name])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        params, error = rebuild(tmp_path, 0.995, tracked=0.999)
+    with pytest.raises(ValueError, match="whole schedule"):
+        rebuild(tmp_path, 0.995, tracked=0.999)
+    with warnings.catch_warnings(action="ignore"):
+        params, error = rebuild(tmp_path, 0.995, tracked=FOREIGN[name], max_error=1e9)
     assert error_of(params) < 2 * error
-    assert any("Nothing records how that average began" in str(x.message) for x in caught)
-    if name not in ("haiku from zero", "prototype"):  # No schedule can say that it began from zero.
-        with warnings.catch_warnings(action="ignore"):
-            params, error = rebuild(tmp_path, 0.995, tracked=FOREIGN[name])
-        assert error_of(params) < 2 * error < 1
+    # No schedule can say that an average began from zero, so those are refused by their error.
+    assert (error < 0.5) == (name not in ("haiku from zero", "prototype"))
 
 
-def test_the_warning_shows_the_flag_for_kauldrons_schedule(tmp_path, doubts):
+def test_a_bare_decay_is_refused_with_the_flag_for_kauldrons_schedule(tmp_path, capsys):
     error_of = record_foreign(tmp_path, FOREIGN["kauldron"])
     command = ["rebuild", str(tmp_path), "--decay=0.995", "-o", str(tmp_path / "out")]
-    assert main([*command, "--tracked=0.999"]) == 0
-    assert error_of(checkpoint.load(tmp_path / "out")) > 1
-    (schedule,) = re.findall("--tracked '(.*?)'", doubts.pop())
-    assert main([*command, f"--tracked={schedule}"]) == 0
+    assert main([*command, "--tracked=ema=0.999"]) == main([*command, "--tracked=0.999"]) == 1
+    flat, kauldrons = re.findall("--tracked '(.*?)'", capsys.readouterr().err)[-2:]
+    assert main([*command, f"--tracked={flat}"]) == 1
+    assert "contradict `tracked`" in capsys.readouterr().err
+    assert main([*command, f"--tracked={kauldrons}"]) == 0
     assert error_of(checkpoint.load(tmp_path / "out")) < 0.05
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -341,3 +342,48 @@ def test_a_dry_run_shows_the_snapshots_and_the_leaves(run, capsys):
     assert (found["step"], found["inputs"][-1]["step"]) == (STEPS, STEPS)
     assert sum(each["weight"] for each in found["inputs"]) == pytest.approx(1)
     assert {x["path"]: x["bytes"] for x in found["leaves"]} == {"frozen/m": 8, "w": 2000}
+
+
+@pytest.mark.parametrize("schedule", [power(0.1), constant(0.9)], ids=str)
+def test_a_snapshot_from_before_the_weights_were_loaded_is_not_used(tmp_path, schedule):
+    small = {f"bias_{n}": jnp.zeros(1) for n in range(99)}  # The load changes none of these.
+    loaded = {"w": jnp.full(500, 1000.0), "x": small}
+    tracker = Tracker(tmp_path, [schedule])
+    state = tracker.transform.init({**loaded, "w": jnp.zeros(500)})
+    tracker.save(state)
+    with pytest.raises(ValueError, match="only step 0"):
+        rebuild(tmp_path, constant(0.9))
+    advance(tracker, (loaded, state), WALK[:40], range(1, 41))
+    params, error = rebuild(tmp_path, constant(0.95))
+    assert miss({"w": params["w"] - 1000}, constant(0.95), 40) < 1.3 * error < 0.1
+
+
+def test_a_target_far_out_of_reach_is_refused(run):
+    far = constant(0.6)
+    with pytest.raises(ValueError, match="above `max_error`.*max_error=") as caught:
+        rebuild(run[0], far)
+    with pytest.warns(UserWarning, match="reach"):
+        _, error = rebuild(
+            run[0], far, max_error=float(re.findall(r"max_error=(\S+)", str(caught.value))[0])
+        )
+    assert error > 0.5
+    scores = iter([0, 1])
+    with pytest.warns(UserWarning, match="reach"):
+        assert sweep(run[0], [far, power(0.1)], lambda _: next(scores)).best == power(0.1)
+    with pytest.raises(ValueError, match="above `max_error`"):
+        sweep(run[0], [far], pytest.fail)
+
+
+def test_equal_targets_are_scored_once(run):
+    calls = []
+    result = sweep(run[0], [0.999, power(0.2), 0.9999], lambda p: calls.append(p) or len(calls))
+    assert result.scores.tolist() == [1, 2, 1]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+@pytest.mark.parametrize("target", [power(0.15), power(0.1)], ids=str)
+def test_the_error_includes_the_rounding_of_16_bit_snapshots(tmp_path, dtype, target):
+    tracker, params = Tracker(tmp_path, snapshot_dtype=dtype), {"w": jnp.full(500, 100.0)}
+    advance(tracker, (params, tracker.transform.init(params)), WALK, range(10, STEPS + 1, 10))
+    params, error = rebuild(tmp_path, target)
+    assert 0.7 < miss({"w": params["w"] - 100}, target) / error < 1.4

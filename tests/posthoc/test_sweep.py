@@ -208,7 +208,7 @@ def test_the_search_keeps_its_budget_wherever_the_best_lies(monkeypatch, count, 
             tried.extend(offsets)
             return [max(-offset, slope_above * offset) for offset in offsets]
 
-        scored = _search.search(None, losses_of)
+        scored = _search.search(None, losses_of, 0.5)
         assert len(set(tried)) == len(tried) == len(scored) <= 12
         assert min(map(abs, tried)) <= (0 if count <= 33 else 2)
 

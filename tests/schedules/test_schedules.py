@@ -11,6 +11,7 @@ import numpy as np
 import optax
 import pytest
 
+import ema_jax
 from ema_jax import presets
 from ema_jax import schedules as s
 
@@ -115,9 +116,17 @@ def test_a_long_stride_is_not_unrolled():
     assert sizes[0] == sizes[1]
 
 
-def test_a_traced_decay_out_of_range_is_nan():
-    rates = jax.vmap(lambda d: s.dynamic(d).rate(1000))(jnp.array([0.5, 1.5, -0.1]))
-    np.testing.assert_array_equal(rates, [0.5, np.nan, np.nan])
+def test_a_traced_decay_is_clipped():
+    rates = jax.vmap(lambda d: s.constant(d).rate(1000))(jnp.array([0.5, 1.5, -0.1]))
+    np.testing.assert_array_equal(rates, [0.5, 0, 1])
+
+
+@pytest.mark.parametrize(("ramp", "share"), [(lambda t: 0.5 + t / 4, 0.375), (lambda t: 2.0, 1)])
+def test_a_decay_function_that_passes_1_stays_there(ramp, share):
+    average = 1.0
+    for step in range(5):
+        average = ema_jax.ema_update(0.0, average, step, ramp)
+    assert average == share == s.horizon(ramp, 5).initial_share
 
 
 @pytest.mark.parametrize(

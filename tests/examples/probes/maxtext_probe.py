@@ -36,6 +36,12 @@ def loaded(path):
     return vector(nnx.state(model, nnx.Param)), loss
 
 
+def initial_weights():
+    """MaxText stores no checkpoint of these, but makes the same ones for each new run."""
+    config = pyconfig.initialize(example.arguments(FOLDER / "new", 8))
+    return vector(nnx.state(train_utils.setup_train_loop(config, None)[3], nnx.Param))
+
+
 NO_EVALUATION = "eval_interval=-1"
 
 example.pre_train.main(example.arguments(FOLDER / "unbroken", 8, NO_EVALUATION))
@@ -50,8 +56,7 @@ exported, average_loss = loaded("ema/7")
 mean, mean_loss = loaded("avg/7")
 
 report(
-    # MaxText stores no checkpoint of the initial weights, and start_step=1 leaves them out.
-    weights=[weights("run", step) for step in [0, *range(8)]],
+    weights=[initial_weights(), *(weights("run", step) for step in range(8))],
     average=exported,
     mean=mean,
     average_loss=average_loss,
