@@ -35,6 +35,9 @@ BATCH = 8
 CONTEXT = 64
 FIRST_RATE = 2e-4
 HELD_OUT_WINDOWS = {"validation": 64, "test": 256}  # A search scores the validation set 12 times.
+# Where the CPU has no instructions for bfloat16, that is many times slower than float32.
+CPU_INFO = pathlib.Path("/proc/cpuinfo")
+HAS_BFLOAT16 = CPU_INFO.exists() and "bf16" in CPU_INFO.read_text()
 SCORER = pathlib.Path(__file__).with_name("finetune_score.py")
 
 # The files and their splits are those of `byte_transformer`. Importing that module, or `timing`,
@@ -125,7 +128,7 @@ def write_windows(work: pathlib.Path) -> Result:
 def score_command(work: pathlib.Path, model: str | pathlib.Path, split: str) -> list[str]:
     command = [sys.executable, str(SCORER), str(model), str(work / f"{split}.npy")]
     # Choices can bear bfloat16's rounding. The reported gaps are small, so they get float32.
-    if split == "validation":
+    if split == "validation" and HAS_BFLOAT16:
         command.append("--bfloat16")
     return command
 
@@ -170,7 +173,7 @@ class Run:
                 save_only_model=True,
                 logging_steps=CHECKPOINT_EVERY,
                 use_cpu=True,  # The costs are compared in CPU time.
-                bf16=True,  # Only the arithmetic: the weights and the checkpoints are float32.
+                bf16=HAS_BFLOAT16,  # Only the arithmetic: the weights are float32.
                 disable_tqdm=True,
                 report_to="none",
             )

@@ -3,6 +3,8 @@
 import json
 import pathlib
 import pickle
+import re
+import shlex
 import sys
 
 import jax
@@ -154,3 +156,11 @@ def restored(state, how, folder):
     if how == "msgpack":
         return serialization.msgpack_restore(serialization.to_bytes(state))
     return state
+
+
+def advice(capsys, command, flag):
+    """The flag with its value, as the command's refusal gives it."""
+    capsys.readouterr()
+    assert main(command) == 1
+    quoted_or_not = rf"{flag} ('[^']*'|[^ ]+?)(?=[,.]?( |$))"
+    return shlex.split(re.search(quoted_or_not, capsys.readouterr().err.strip())[0])

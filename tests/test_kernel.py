@@ -75,7 +75,8 @@ def test_a_random_run(seed):
             state = step(state, jax.tree.map(lambda x, t=t: x[t + 1], history))
         return state
 
-    first = tx.init(jax.tree.map(lambda x: x[0], history))
+    start = jax.tree.map(lambda x: x[0], history)
+    first = ema_jax.set_ema(tx.init(start), start, step=0)  # No update is ever given these.
     halfway = run(first, range(11))
     last = run(halfway, range(11, STEPS))
     restored = serialization.from_bytes(first, serialization.to_bytes(jax.device_get(halfway)))

@@ -154,16 +154,17 @@ def test_use_double_holds_over_a_million_steps(x64, dtype):
 
     def error(use_double):
         tx = presets.prototype(decay, copy_init=True, use_double=use_double)
+        ones = jnp.ones(8, jnp.float32)
         state = jax.lax.scan(
             lambda state, w: (tx.update(w * 0, state, w)[1], None),
-            tx.init(jnp.ones(8, jnp.float32)),
+            ema_jax.set_ema(tx.init(ones), ones, step=0),
             trajectory,
         )[0]
         return abs(np.asarray(state.ema_params) - expected).max(), state.ema_params.dtype
 
     with jax.enable_x64(x64):
         assert error(True) == (pytest.approx(0, abs=1e-9 if x64 else 2e-7), dtype)
-        assert error(False)[0] > 1e-4
+        assert 1e-6 < error(False)[0] < 2e-5
 
 
 def test_a_zero_start_copies_integers():

@@ -1,8 +1,5 @@
 """Every name that we know, with the library that writes it.
 
-A convention is a whole name, and is acted on in silence. The guesses at the end are words within
-names. One of those decides something only together with other evidence, or with a warning.
-
 The keys within a format or a config are with the code that reads it, and the fields by which
 `chains` follows optax's wrappers are there.
 """
@@ -27,10 +24,9 @@ class Names:
     def __contains__(self, name: str) -> bool:
         return self._regex.fullmatch(name) is not None
 
-    def library(self, name: str) -> str:
+    def library(self, name: str) -> str | None:
         match = self._regex.fullmatch(name)
-        assert match and match.lastgroup
-        return self._libraries[int(match.lastgroup[1:])]
+        return self._libraries[int(match.lastgroup[1:])] if match and match.lastgroup else None
 
 
 class States:
@@ -52,42 +48,44 @@ class States:
 
 # ---- Branches of a checkpoint ----
 
-WEIGHTS = Names({"params": "Flax", "model": "NNX and Levanter"})
-# These count only where the usual names leave it unclear.
-OTHER_WEIGHTS = Names({"model_params": "Tunix", "trainable_variables": "Keras"})
-WEIGHTS_IN_OPTIMIZER = Names({"model": "nnx.Optimizer", "params": "Flax", "target": "flax.optim"})
-FLAX_STATISTICS = "batch_stats"
+KERAS_WEIGHTS = "trainable_variables"
+WEIGHTS = Names(
+    {
+        "params": "Flax",
+        "model": "NNX and Levanter",
+        "model_params": "Tunix",
+        "(model_)?state_dict": "PyTorch",
+        KERAS_WEIGHTS: "Keras",
+    }
+)
 HAIKU_STATE = "state"
+COLLECTIONS = "collections"  # Each child is one of Flax's.
 STATISTICS = Names(
     {
-        FLAX_STATISTICS: "Flax",
+        "batch_stats": "Flax",
         "model_state": "Scenic",
+        COLLECTIONS: "ema_jax and Kauldron",
         HAIKU_STATE: "Haiku",
         "non_trainable_variables": "Keras",
     }
 )
-COLLECTIONS = Names({"collections": "ema_jax and Kauldron"})  # Each child is one of Flax's.
-STATISTIC_LEAVES = Names({"mean|var": "Flax's BatchNorm"})
-TRAIN_STEP = "step"  # In Flax's TrainState. With another name here, `load` would give other keys.
-STEP_COUNTERS = Names({"steps?|epoch|iteration": "Flax", "global_step": "Lightning"})
+STATISTIC_LEAVES = Names(
+    {"mean|var": "Flax", "running_(mean|var)": "PyTorch", "average|hidden": "Haiku"}
+)
+STEP_COUNTERS = Names({r"(\w+_)?steps?|epoch|iteration|count|t": "many"})
 METRICS = Names({"metrics_variables": "Keras"})
 
 KERAS_OPTIMIZER_VARIABLES = "optimizer_variables"
 OPTIMIZER = Names(
     {
         "opt_state": "Flax",
-        "optimizer_state": "Tunix",
+        "optimizer_state(_dict)?": "Tunix and PyTorch",
         KERAS_OPTIMIZER_VARIABLES: "Keras",
         "param_states": "flax.optim",
     }
 )
 # A layer may have these names too, so they count only beside weights or a step, or for a file.
-OPTIMIZER_BESIDE_WEIGHTS = Names(
-    {r"optimizer(_\d+)?": "NNX and accelerate", "opt|optim": "big_vision"}
-)
-# The fields of an optimizer that may hold the weights themselves.
-OPTIMIZER_WITH_WEIGHTS = {("opt_state",): "nnx.Optimizer", ("target", "state"): "flax.optim"}
-OPTIMIZER_COUNTERS = Names({"count|t|step_count": "optax", "steps?|iterations?": "PyTorch"})
+OPTIMIZER_OR_LAYER = Names({r"optimizer(_\d+)?": "NNX and accelerate", "opt|optim": "big_vision"})
 MOMENTS = Names(
     {
         "mu|nu|trace|m|v": "optax",
@@ -154,9 +152,8 @@ SCHEDULE_FREE = States({"b1 weight_sum step_count? max_lr? base_optimizer_state?
 KERAS_LAYERS = Names({"_?layers|_layer_checkpoint_dependencies": "Keras"})
 KERAS_VARIABLES = "vars"
 KERAS_COMPILED_OPTIMIZER = "optimizer"
-KERAS_OPTIMIZER = Names({KERAS_COMPILED_OPTIMIZER: "Keras", "optimizer_weights": "Keras 2"})
-KERAS_INNER_OPTIMIZER = "inner_optimizer"  # Under loss scaling.
-KERAS_METRICS = Names({"_?(compile_)?metrics": "Keras"})
+KERAS_OPTIMIZER = Names({r"(\w+_)?optimizer": "Keras", "optimizer_weights": "Keras 2"})
+KERAS_METRICS = Names({r"(\w*_)?metrics": "Keras"})
 KERAS_AVERAGE_SUFFIX = "_average"  # Of a `use_ema` variable, where variables are stored by name.
 
 # ---- Leaves, by the end of their names ----
@@ -170,6 +167,8 @@ RUNNING_VARIANCE = Names(
         r"(.*/)?batch_stats/(.*/)?var": "Flax",
     }
 )
+# PyTorch's `weight_mask` beside `weight_orig`, or a parametrization's `_u` below `original`.
+BUFFER_BESIDE_ORIGINAL = re.compile(r"(\w*)_(?:mask|u|v)")
 VARIANCE_BESIDE_MEAN = re.compile(r"(.*[/._])?(?<!log_)var(iance)?")
 # The left factor of LoRA's product comes first.
 LORA_FACTORS = {
@@ -194,7 +193,8 @@ LEVANTER_STEP_FILE = "metadata.json"
 TRAINER_STATE_FILE = "trainer_state.json"  # transformers writes it last.
 TRACKER_MANIFEST = "posthoc.json"
 FLAX_MODEL_FILE = "flax_model.msgpack"
-MAIN_STEMS = "model", "diffusion_pytorch_model", "adapter_model"  # Hugging Face's, the best first.
+# Hugging Face's and MLX's, the best first.
+MAIN_STEMS = "model", "diffusion_pytorch_model", "adapter_model", "adapters"
 
 # A reader takes a folder for finished once these are in it, so a bucket gets them last.
 MARKS = Names(
@@ -218,6 +218,7 @@ RESUME_FILES = Names(
         r"(optimizer|scheduler|scaler)(_\d+)?\.(pt|bin)": "transformers",
         r"optimizer(_\d+)?(\.(safetensors|msgpack|npz|pth|pkl))?": "a trainer",
         r"(sampler|dl_state_dict)(_\d+)?\.bin": "accelerate",
+        "training_state": "LeRobot",
         r"(random_states|custom_checkpoint)_\d+\.pkl": "accelerate",
     }
 )
@@ -324,13 +325,18 @@ def model_stem(name: str) -> str:
 
 # ---- The entries of a run ----
 
-# A series of names, with `#` for each number.
-DEFAULT_SERIES = Names({"checkpoint-#": "transformers"})
-DEFAULT_FLAX_SERIES = Names({"#": "Orbax", "checkpoint_#": "Flax"})  # In Orbax or msgpack.
+# The word just before a number, which says what it counts.
+STEP_WORDS = Names(
+    {r"\w*(step|iter(ation)?|update)s?|checkpoint|ckpt|chkpt": "many", "ba": "Composer"}
+)
+EPOCH_WORDS = Names({"epoch|ep": "many"})
+# Such a number tells runs apart, even where it is the only one that varies.
+RUN_WORDS = Names({"seed|run|exp|trial|fold|rank|stage|lr|loss": "many"})
 STEP_FOLDERS = Names(
     {
         r"(?i:(tmp[-_])?((checkpoint|ckpt|step|epoch|iter)[a-z.]*[-_=]?)?\d+(-tmp)?)": "many",
         r".*\.orbax-checkpoint-tmp.*": "Orbax",
+        r"\d+_adapters": "MLX",
     }
 )
 UNFINISHED = Names(
@@ -343,39 +349,19 @@ UNFINISHED = Names(
 RUN_FOLDERS = Names({"checkpoints": "MaxText and Kauldron"})  # Within the folder of a job.
 BIG_VISION_STEP = re.compile(r"(.*)-(\d{9})(-tmp)?")  # With `-tmp` it is whole, but short-lived.
 
-# ---- Guesses ----
+# ---- Words within the names of branches and leaves ----
 
-# What a number in an entry's name counts, by the word before it.
-STEP_WORDS = re.compile(r"\w*(step|iter|update)[a-z]*|ba")  # Composer counts batches.
-COUNTER_WORDS = re.compile(r"\w*(batch|epoch)[a-z]*|ep")
-PROGRESS_WORDS = re.compile(
-    r"tok(ens?)?|samples?|examples?|frames?|episodes?|k?img|seen|consumed|time(stamp)?|date|ts|t|e"
-)
-METRIC_WORDS = re.compile(
-    r"\w*loss|acc\w*|val|eval|test|score|metric|fid|ppl|bleu|rouge\w*|[wc]er|auc|r?mse|mae|err\w*"
-    r"|reward|return|m?ap|m?iou|dice|psnr|ssim|nll|elbo|bp[bcd]|lr"
-)
-RATE_WORD = "lr"
-SIZE_WORD = "batch"  # Such a number may be a size, and count nothing.
-NUMBERED_METRICS = re.compile(r"(top|f|rouge|m?ap)\d+")
-REPLICA_WORDS = re.compile(r"seed|rank|of")  # Such a number is never a step.
-IDENTITY_WORDS = re.compile(r"stage|phase|fold|trial|run|exp\w*|worker|host|shard|part")
-CHECKPOINT_WORDS = re.compile(r"checkpoints?|ckpt|m|model|weights|state|snapshot")
-OUTPUT_WORDS = re.compile(r"(avg|averaged?|mean|soup|merged?)(?![a-z])", re.IGNORECASE)
-SAMPLE_WORDS = re.compile(r"(samples?|preds?|predictions?|logs?)(?![a-z])", re.IGNORECASE)
-
-# Within the names of branches and leaves.
-OPTIMIZER_WORDS = frozenset({"opt", "opts", "optim", "optimizer", "optimizers", "optimiser"})
 AVERAGE_WORDS = frozenset({"ema", "average", "averaging"})
-WEIGHT_WORDS = frozenset({"params", "param", "parameters", "weights", "weight", "model"})
-GRADIENT_WORDS = frozenset(
-    {"grad", "grads", "gradient", "gradients", "update", "updates"}
-    | {"sq", "square", "squared", "squares", "moment", "momentum", "variance"}
-)
+WEIGHT_WORDS = frozenset({"params", "param", "parameters", "weights", "model"})
 MASTER_WORD = "master"
-METRICS_WORD = "metrics"
+_COPY_WORDS = WEIGHT_WORDS | AVERAGE_WORDS | {MASTER_WORD, "target", "teacher"}
+_MOMENT_WORDS = frozenset(
+    {"grad", "grads", "gradient", "gradients", "update", "updates", "sq", "square", "squared"}
+    | {"moment", "momentum", "velocity", "variance", "adam", "mu", "nu", "m", "v", "mask"}
+)
 TIED_WORDS = re.compile(r"lm_head|embed|shared|decoder|wte|output")
 SCALE_WORDS = re.compile(r"scale|absmax|scb|zero_?point|qzeros", re.IGNORECASE)
+PACKED_WORDS = re.compile(r"weight|kernel|qvalue|packed|blocks|\bw\b", re.IGNORECASE)
 
 _DENIED_EMA = re.compile(r"(?<![a-z])(non?|not|without)[-_.]?ema")
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
@@ -387,9 +373,15 @@ def words_in(name: str) -> set[str]:
     return set(re.findall(r"[a-z]+|\d+", lowered))
 
 
-def names_a_gradient(name: str) -> bool:
-    return bool(words_in(name) & GRADIENT_WORDS)
+def names_a_moment(name: str) -> bool:
+    return bool(words_in(name) & _MOMENT_WORDS)
 
 
 def names_an_average(name: str) -> bool:
-    return bool(words_in(name) & AVERAGE_WORDS) and not names_a_gradient(name)
+    return bool(words_in(name) & AVERAGE_WORDS) and not names_a_moment(name.rpartition("/")[2])
+
+
+def names_a_copy(name: str) -> bool:
+    """Whether a mirror of the weights with this name holds weights, and not their moments."""
+    key = name.rpartition("/")[2]
+    return names_an_average(name) or (bool(words_in(key) & _COPY_WORDS) and not names_a_moment(key))

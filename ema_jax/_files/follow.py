@@ -21,9 +21,9 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from ema_jax._files import conventions
+from ema_jax._files.alike import Incomplete
 from ema_jax._files.checkpoints import Checkpoint, open_checkpoint, open_stored
 from ema_jax._files.checks import check
-from ema_jax._files.checks.models import Incomplete
 from ema_jax._files.dtypes import at_least_float32
 from ema_jax._files.formats.base import Damaged, Stored
 from ema_jax._files.formats.safetensors import Sharded
@@ -31,8 +31,8 @@ from ema_jax._files.metrics import logged_losses
 from ema_jax._files.mix.leaves import Leaf
 from ema_jax._files.mix.mix import Mix, NotFinite, Source
 from ema_jax._files.outputs import SAME, is_model_folder
-from ema_jax._files.planning import plan
-from ema_jax._files.recipe import Recipe, Request
+from ema_jax._files.plan import Plan, Request
+from ema_jax._files.planning import plan_average
 from ema_jax._files.runs import Step, list_run
 from ema_jax._files.step_names import StepNumber
 from ema_jax._files.storage.commits import clear_up, remove, write_text
@@ -84,7 +84,7 @@ class Follower:
 
     Attributes:
         state: What the folder holds, or None before the first checkpoint.
-        recipe: That of the step which this process wrote last.
+        plan: That of the step which this process wrote last.
     """
 
     def __init__(
@@ -120,7 +120,7 @@ class Follower:
         self._newest: object = None
         self._has_looked = False
         self.state: State | None = None
-        self.recipe: Recipe | None = None
+        self.plan: Plan | None = None
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -148,7 +148,7 @@ class Follower:
         steps = [each for each in run.steps if each.step >= self._start]
         self._check_is_the_same_run(steps)
         self._check_has_not_gone_back(steps)
-        run.warn(math.nextafter(self.state.step, math.inf) if self.state else self._start)
+        run.warn_of_gaps(math.nextafter(self.state.step, math.inf) if self.state else self._start)
         for index, each in enumerate(steps):
             if not each.finished or (self.state and each.step <= self.state.step):
                 continue
@@ -301,7 +301,7 @@ class Follower:
                 checksum=_checksum(checkpoint),
                 losses=self._last_loss(step.path, is_newest),
             )
-            self._commit(self._checked_recipe(checkpoint, following), following)
+            self._commit(self._checked_plan(checkpoint, following), following)
         except (NotFinite, Changed, Damaged, Incomplete) as error:
             raise _Unusable(error) from None
         except (ValueError, FileNotFoundError):
@@ -326,7 +326,7 @@ class Follower:
                 )
         return dict(list(losses.items())[-1:])
 
-    def _checked_recipe(self, checkpoint: Checkpoint, following: State) -> Recipe:
+    def _checked_plan(self, checkpoint: Checkpoint, following: State) -> Plan:
         """The step before stands for the earlier checkpoints, in the checks that compare inputs."""
         output = self._folder / following.name
         if exists(output):
@@ -335,13 +335,13 @@ class Follower:
         if request.item is None and is_model_folder(checkpoint.stored, None):
             request = dataclasses.replace(request, output=f"{output}/", format=None)
         if self.state is None or not exists(self._folder / self.state.name):
-            return check(plan([checkpoint], None, request))
+            return check(plan_average([checkpoint], None, request))
         previous = open_checkpoint(self._folder / self.state.name)
-        return check(plan([previous, checkpoint], [following.weight - 1, 1], request))
+        return check(plan_average([previous, checkpoint], [following.weight - 1, 1], request))
 
-    def _commit(self, recipe: Recipe, following: State) -> None:
-        model = recipe.models[-1]
-        new = {path: leaf for path, leaf in model.leaves.items() if recipe.mix.is_summed(path)}
+    def _commit(self, plan: Plan, following: State) -> None:
+        model = plan.models[-1]
+        new = {path: leaf for path, leaf in model.leaves.items() if path in plan.summed}
         sources = [Source(model.path, new, check_unchanged=model.check_unchanged)]
         shares = [1 / following.weight]
         if self.state is not None:
@@ -356,8 +356,8 @@ class Follower:
             if mix.diverged:
                 path, _ = mix.diverged[0]
                 raise _Unusable(f"{name_of(path)!r} has NaN or infinite values.")
-            step = self._step_recipe(recipe, self._average(following, new), following)
-            self.recipe = write(lambda: step)
+            step = self._step_plan(plan, self._average(following, new), following)
+            self.plan = write(lambda: step)
         finally:
             self._settle(following)
 
@@ -372,11 +372,10 @@ class Follower:
             )
         return Source(stored.path, {path: by_name[name_of(path)] for path in like})
 
-    def _step_recipe(self, recipe: Recipe, average: Source, state: State) -> Recipe:
+    def _step_plan(self, plan: Plan, average: Source, state: State) -> Plan:
         """The checkpoint, with the average in place of its weights."""
-        model = recipe.models[-1]
-        leaves = {**model.leaves, **average.leaves}
-        source = Source(model.path, leaves, check_unchanged=model.check_unchanged)
+        model = plan.models[-1]
+        source = Source(model.path, average.leaves, check_unchanged=model.check_unchanged)
         summary = {
             "inputs": [{"name": model.path.name, "step": state.step, "weight": 1 / state.weight}],
             "follow": {
@@ -386,8 +385,10 @@ class Follower:
                 "decay": self._options["decay"],
             },
         }
-        mix = Mix([source], copied=recipe.mix.copied)
-        return dataclasses.replace(recipe, models=[model], mix=mix, summary=summary)
+        terms = Mix([source])
+        return dataclasses.replace(
+            plan, models=[model], steps=[state.step], terms=terms, summary=summary
+        )
 
 
 def _path_between(folder: Location, run: Location) -> str:

@@ -42,7 +42,8 @@ def recorded_criterion(checkpoint: Location) -> Criterion | None:
 
 
 def _log(state: dict[str, Any]) -> list[dict[str, Any]]:
-    return [entry for entry in state.get("log_history") or () if isinstance(entry, dict)]
+    log = state.get("log_history")
+    return [entry for entry in log if isinstance(entry, dict)] if isinstance(log, list) else []
 
 
 def _trainer_criterion(state: dict[str, Any]) -> Criterion | None:
@@ -80,8 +81,10 @@ def logged_losses(checkpoint: Location) -> dict[str, str]:
     }
 
 
-def history_doubt(checkpoints: Sequence[Location]) -> str | None:
-    """For steps of one run in order: a warning, if two neighbours record different histories."""
+def check_histories(checkpoints: Sequence[Location]) -> None:
+    """Refuses steps of a run, in order, of which two neighbours record different histories."""
+    if len(checkpoints) < 2 or not logged_losses(checkpoints[-1]):
+        return
     previous: tuple[Location, dict[str, str]] | None = None
     for checkpoint in checkpoints:
         losses = logged_losses(checkpoint)
@@ -91,10 +94,9 @@ def history_doubt(checkpoints: Sequence[Location]) -> str | None:
             earlier, earlier_losses = previous
             for key, value in earlier_losses.items():
                 if losses.get(key, value) != value:
-                    return (
+                    raise ValueError(
                         f"{earlier} and {checkpoint} are of different runs, as after a restart: "
                         f"their {conventions.TRAINER_STATE_FILE} has a {key} of {value} and of "
-                        f"{losses[key]}. Keep to one run with --until or --from."
+                        f"{losses[key]}. Keep to one run with --until, --from or --match."
                     )
         previous = checkpoint, losses
-    return None

@@ -3,21 +3,23 @@
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Mapping
 from typing import Literal
 
 from ema_jax._files import conventions
-from ema_jax._files.checkpoints import Model
 from ema_jax._files.formats import FOLDER, FORMATS, SAFETENSORS
 from ema_jax._files.formats.base import Format, Part, Stored
 from ema_jax._files.formats.folder import OpenedFolder, leaves_of_parts
+from ema_jax._files.formats.orbax import METRICS_ITEM, OrbaxStep
 from ema_jax._files.formats.safetensors import Sharded
 from ema_jax._files.mix.mix import Source
+from ema_jax._files.models import Model
 from ema_jax._files.storage.files import File, Span
 from ema_jax._files.storage.listing import Folder
 from ema_jax._files.storage.locations import Location, PathLike, location, names_a_folder
 from ema_jax._paths import Path
-from ema_jax._text import choice, warn
+from ema_jax._text import choice
 
 SAME = "same"
 _BY_NAME = {format.name: format for format in FORMATS if format.name != "orbax step"}
@@ -57,6 +59,10 @@ def output_for(
     path = location(output)
     made = functools.partial(Output, path, names_a_folder(output))
     wanted = _BY_NAME.get(format) if format else _by_suffix(output, last)
+    if format is None and wanted is None and not names_a_folder(output):
+        check_suffix(path, SAFETENSORS)
+    elif format == SAME and last and not last.format.is_folder and path.suffix != last.path.suffix:
+        check_suffix(path, last.format)
     if format == SAME or (wanted is not None and wanted.needs_template):
         if last is None or (wanted is not None and not wanted.accepts(last)):
             raise ValueError(
@@ -68,21 +74,22 @@ def output_for(
         return made(wanted, "model")
 
     is_named_a_file = path.suffix.lower() in SAFETENSORS.suffixes
-    if not names_a_folder(output) and (is_named_a_file or not _is_sharded(last)):
+    has_a_folder = _is_sharded(last) or bool(last and not format and is_model_folder(last, None))
+    if not names_a_folder(output) and (is_named_a_file or not has_a_folder):
         return made(SAFETENSORS, "model")
     if item is None and last is not None and is_model_folder(last, format):
         return made(FOLDER, "published")
     return made(FOLDER, "model folder")
 
 
-def warn_of_suffix(path: Location, format: Format) -> None:
-    """Warns if a file's name promises another format than the one that it holds."""
+def check_suffix(path: Location, format: Format) -> None:
+    """Refuses a name that promises another format than the one that the file would hold."""
     name = path.name.lower()
     promises_a_format = conventions.has_weights_suffix(name) or name.endswith(_OTHER_SUFFIXES)
     if promises_a_format and not name.endswith(format.suffixes):
-        warn(
-            f"{path} holds {format.name}, whatever its name says. End the name in "
-            f"{format.suffixes[0]}. `write_average` and `ema-jax average` can write other formats."
+        raise ValueError(
+            f"{path} would hold {format.name}, whatever its name says. End the name in "
+            f"{format.suffixes[0]}, or choose another format with --format or write_average."
         )
 
 
@@ -120,7 +127,12 @@ def template_for(output: Output, last: Source) -> Stored | None:
     stored = last.checkpoint.stored
     if output.holds == "published":
         return _published(stored)
-    return _folder_of_shards(stored) if isinstance(stored, Sharded) else stored
+    if isinstance(stored, Sharded):
+        return _folder_of_shards(stored)
+    if isinstance(stored.format, OrbaxStep):  # The last step's metrics are not the average's.
+        parts = [x for x in stored.parts if x.name != METRICS_ITEM or x.stored.leaves]
+        return dataclasses.replace(stored, parts=parts)
+    return stored
 
 
 def _published(folder: Stored, *, is_outermost: bool = True) -> Stored:
@@ -129,7 +141,7 @@ def _published(folder: Stored, *, is_outermost: bool = True) -> Stored:
     for part in folder.parts:
         if part.name in conventions.RESUME_FILES:
             continue
-        if part.stored.format is FOLDER:
+        if part.stored.format.name == FOLDER.name:
             part = part._replace(stored=_published(part.stored, is_outermost=False))
         elif is_outermost and not part.prefix and part.stored.format is SAFETENSORS:
             part = part._replace(name=_usual_name(part.stored))
@@ -172,8 +184,9 @@ def _usual_name(weights: Stored) -> str:
     """The name that `from_pretrained` looks for, without a variant such as `fp16`."""
     name = conventions.safetensors_name(weights.path.name)
     stem = "model"
-    if name and (name.stem in conventions.LOADED_STEMS or name.is_index):
-        stem = name.stem
+    own_stem = re.sub(r"^\d+_", "", name.stem) if name else ""  # MLX puts the step before it.
+    if name and (own_stem in conventions.LOADED_STEMS or name.is_index):
+        stem = own_stem
     return f"{stem}.safetensors{'.index.json' if isinstance(weights, Sharded) else ''}"
 
 

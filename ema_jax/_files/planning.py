@@ -1,219 +1,220 @@
-"""Turning a request and its inputs into a recipe. It reads their labels, and writes nothing."""
+"""Turning a request and its inputs into a plan. It writes nothing."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TypeAlias
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from ema_jax._files import conventions
-from ema_jax._files.checkpoints import Checkpoint, Model
-from ema_jax._files.layout.branches import Branch
-from ema_jax._files.layout.labels import Copy, Layout
-from ema_jax._files.mix.leaves import Leaf, are_equal
+from ema_jax._files.alike import check_order
+from ema_jax._files.checkpoints import Checkpoint
+from ema_jax._files.decision import Decision, decide
+from ema_jax._files.dtypes import DType
+from ema_jax._files.labels.layout import Copy
+from ema_jax._files.mix.leaves import are_equal, leaf_of
 from ema_jax._files.mix.mix import Mix
-from ema_jax._files.outputs import output_for
-from ema_jax._files.recipe import Recipe, Request
+from ema_jax._files.models import Model, check_takes_all, default_branches, one_model, whole
+from ema_jax._files.outputs import Output, output_for, template_for
+from ema_jax._files.plan import Plan, Request, Row
+from ema_jax._files.runs import steps_in_names
 from ema_jax._files.step_names import StepNumber
-from ema_jax._files.stored_averages import Averaged, the_average
-from ema_jax._paths import NoMatch, Path, matching, name_of
+from ema_jax._files.stored_averages import (
+    averaged_model,
+    averages_of,
+    check_not_schedule_free,
+    with_average,
+)
+from ema_jax._paths import Path, name_of
 
-# Each input's model, and the paths in those that flags include and exclude.
-_Taken: TypeAlias = tuple[list[Model], set[Path], set[Path]]
 
-
-def plan(
+def plan_average(
     inputs: Sequence[Checkpoint],
     weights: Sequence[float] | None,
     request: Request,
-    steps: Iterable[StepNumber | None] | None = None,
-) -> Recipe:
-    """The recipe for a weighted mean of checkpoints.
+    steps: Sequence[StepNumber] | None = None,
+) -> Plan:
+    """The plan for a weighted mean of what the request takes from each checkpoint."""
+    return plan_models(take_models(inputs, request), weights, request, steps)
+
+
+def take_models(inputs: Sequence[Checkpoint], request: Request) -> list[Model]:
+    """One model of each checkpoint or, for an output of the whole checkpoint, all its leaves."""
+    output = _output_of(request, inputs[-1])
+    is_whole = output is not None and output.is_whole
+    if request.ema:
+        # The last comes first, since its errors say the most.
+        return [_averaged(x, inputs[-1], request.item, is_whole) for x in inputs[::-1]][::-1]
+    if request.item is None:
+        check_not_schedule_free(inputs[-1])
+    if is_whole:
+        return [whole(checkpoint, request.item) for checkpoint in inputs]
+    models = [one_model(checkpoint, request.item) for checkpoint in inputs]
+    check_takes_all(models[-1])
+    return models
+
+
+def _averaged(checkpoint: Checkpoint, last: Checkpoint, item: str | None, is_whole: bool) -> Model:
+    if last.layout.averages and not checkpoint.layout.averages and item is None:
+        raise ValueError(
+            f"{checkpoint.path} holds no average, although {last.path} does: it was added later "
+            "in the run. Choose the later steps with --from, or drop --ema."
+        )
+    model = averaged_model(checkpoint, item)
+    if not is_whole or model.average is None:
+        return model
+    if model.branches[0] is model.average.branch:
+        raise ValueError(
+            f"It is unclear which weights in {checkpoint.path} {model.average.name!r} is the "
+            "average of. Name those weights with --item, or write one model."
+        )
+    return model if item is not None else with_average(whole(checkpoint), model.average)
+
+
+def plan_models(
+    models: Sequence[Model],
+    weights: Sequence[float] | None,
+    request: Request,
+    steps: Sequence[StepNumber] | None = None,
+    *,
+    masked: Collection[Path] = (),
+    replaced: Sequence[Copy] | None = None,
+) -> Plan:
+    """The plan for a weighted mean of models.
 
     Args:
-        inputs: In order. The last gives all that is not averaged.
+        models: In order, unless they are steps of one run. The last gives all that is copied.
         weights: One for each, or None for a plain mean.
-        request: What to take from them, and where it goes.
+        request: What to do with their leaves, and where the result goes.
         steps: One for each, if they were chosen from a run.
+        masked: The keys that a mask takes from the last model.
+        replaced: The copies of the weights that the result replaces too, in a whole checkpoint.
+            The default is the stored average that the last model reads.
     """
-    shares = _shares(weights, len(inputs))
-    output = None
-    if request.output is not None:
-        output = output_for(request.output, request.format, inputs[-1].stored, request.item)
-    averages = _stored_averages(inputs, request.item) if request.ema else []
-    copies = [each.average for each in averages]
+    shares = _shares(weights, len(models))
+    steps = steps or steps_in_names([model.path for model in models])
+    if steps:
+        order = np.argsort(steps, kind="stable").tolist()
+        models, shares, steps = [models[i] for i in order], shares[order], sorted(steps)
+        check_order([model.checkpoint for model in models])
+    models = _with_tied_weights(list(models))
+    last = models[-1]
+    output = _output_of(request, last.checkpoint)
     is_whole = output is not None and output.is_whole
+
+    if replaced is None:
+        replaced = [last.average] if last.average else None
+    followers = _followers(last, replaced) if is_whole and replaced is not None else {}
+    decision = decide(models, request, masked, followers)
+    casts = _casts(last, decision, request.dtype)
     if is_whole:
-        for each in averages:
-            _check_weights_are_known(each)
-
-    if is_whole and request.model_of is None and not (request.ema and request.item):
-        models, included, excluded = _every_model(inputs, request, copies)
-        places = models[-1].paths
-        # Integers may change their shapes, as a data loader's state does.
-        leaves = (pair for model in models for pair in model.leaves.items())
-        copied = excluded | {path for path, leaf in leaves if not leaf.dtype.is_floating}
+        is_changed = len(models) > 1 or replaced is not None
+        table = _whole_table(last, decision, casts, followers, is_changed)
     else:
-        models, included, excluded = _one_model(inputs, request, averages)
-        if request.replaced is not None:
-            copies = request.replaced(models[-1])
-        places = _places_of(models[-1], copies[-1:] if averages else copies) if is_whole else None
-        copied = excluded
-    mix = Mix(models, shares[np.newaxis], copied=copied)
-    known_steps = None if steps is None else list(steps)
-    return Recipe(request, models, mix, output, places, copies, excluded, included, known_steps)
-
-
-def _one_model(inputs: Sequence[Checkpoint], request: Request, averages: list[Averaged]) -> _Taken:
-    if request.model_of is not None:
-        models = [request.model_of(checkpoint) for checkpoint in inputs]
-    elif request.ema:
-        models = [each.model() for each in averages]
-    else:
-        models = [checkpoint.model(request.item) for checkpoint in inputs]
-    models = _with_tied_weights(models)
-    try:
-        return models, *_flagged(models[-1].leaves, models[-1].leaves, request)
-    except NoMatch as error:
-        if len(models[-1].leaves) == len(inputs[-1].stored.leaves):
-            raise
-        raise ValueError(
-            f"{error} Those are the paths within the one model that is taken. To reach the rest "
-            "of the checkpoint, use --format same."
-        ) from None
-
-
-def _every_model(inputs: Sequence[Checkpoint], request: Request, averages: list[Copy]) -> _Taken:
-    """Each model of the checkpoint, or of its branch `item`, is averaged with its counterparts."""
-    last = inputs[-1]
-    everything, in_models = _flag_paths(last, request.item)
-    leaves = {path: last.stored.leaves[array.stored_path] for path, array in everything.items()}
-    included, excluded = (
-        {everything[path].path for path in paths}
-        for paths in _flagged(leaves, {path: leaves[path] for path in in_models}, request)
+        table = {key: _row(last, key, decision, casts.get(key)) for key in last.leaves}
+    return Plan(
+        request,
+        table,
+        Mix(models, shares[np.newaxis]),
+        models,
+        steps or [model.checkpoint.step() for model in models],
+        is_one_run=bool(steps),
+        output=output,
+        template=output and template_for(output, last),
+        tree=None if is_whole or output is None else last.tree,
+        metadata={} if is_whole else last.metadata,
+        notes=_notes(last, replaced, is_whole),
     )
 
-    views: dict[Layout, dict[Path, Path]] = {}
-    models = []
-    for index, checkpoint in enumerate(inputs):
-        if checkpoint.layout not in views:
-            views[checkpoint.layout] = _summed_leaves(checkpoint, request.item, included | excluded)
-        model = checkpoint.view(views[checkpoint.layout])
-        if averages:
-            stand_ins = dict(averages[index].stand_ins)
-            masters = checkpoint.layout.masters.items()
-            stand_ins |= {copy: stand_ins[raw] for copy, raw in masters if raw in stand_ins}
-            model = model.replaced(stand_ins)
-        models.append(model)
-    models = _with_tied_weights(models)
 
-    paths = models[-1].paths
-    if averages:  # One result replaces both the weights and their average.
-        for pair in averages[-1].stand_ins.items():
-            both = {paths[origin] for origin in pair if origin in paths}
-            if both & excluded:
-                excluded |= both
-    for copy, raw in last.layout.masters.items():  # It must go on matching its weights.
-        if paths.get(raw) in excluded and copy in paths:
-            excluded.add(paths[copy])
-    if not any(leaf.dtype.is_floating for leaf in models[-1].leaves.values()):
-        raise ValueError(f"{last.path} holds no weights to average. Name a branch with --item.")
-    return models, included, excluded
+def _output_of(request: Request, last: Checkpoint) -> Output | None:
+    if request.output is None:
+        return None
+    return output_for(request.output, request.format, last.stored, request.item)
 
 
-def _flag_paths(checkpoint: Checkpoint, item: str | None) -> tuple[dict[Path, Branch], list[Path]]:
-    """Each array by the path that flags give it, and the paths of those that a `mask` sees."""
-    layout = checkpoint.layout
-    arrays = layout.root.arrays if item is None else checkpoint.model(item).branches[0].arrays
-
-    def is_in_a_model(array: Branch) -> bool:
-        group = layout.group_of[array.stored_path]
-        if group.role == "other":  # A trainer's single notes are in none.
-            return bool(group.branch.children) or not array.is_scalar
-        return group.treatment != "none" and array.stored_path not in layout.masters
-
-    return arrays, [path for path, array in arrays.items() if is_in_a_model(array)] or list(arrays)
+def _followers(model: Model, replaced: Sequence[Copy]) -> dict[Path, Path]:
+    """The stored leaves that get the result too, each with the weights' leaf that it follows."""
+    pairs = (pair for each in replaced for pair in (each.statistics | each.stand_ins).items())
+    followers = {**model.checkpoint.layout.masters, **{copy: raw for raw, copy in pairs}}
+    return {copy: raw for copy, raw in followers.items() if raw in model.keys}
 
 
-def _summed_leaves(
-    checkpoint: Checkpoint, item: str | None, flagged: Collection[Path]
-) -> dict[Path, Path]:
-    """The leaves to replace, with the integers among them, as `{plain path: stored path}`."""
-    layout = checkpoint.layout
-    named = None if item is None else checkpoint.model(item).branches[0]
-    arrays = list((named or layout.root).arrays.values())
-    is_all_summed = False
-    # Naming a branch settles what it is, unless it has parts of several kinds.
-    if named is not None:
-        groups = {
-            layout.group_of[array.stored_path] for array in arrays if array.leaf.dtype.is_floating
-        }
-        is_all_summed = len(groups) == 1 or not any(group.averaged for group in groups)
-
-    def is_taken(array: Branch) -> bool:
-        if is_all_summed or array.stored_path in layout.averaged or array.path in flagged:
-            return True
-        # Quantised weights are integers, and must be compared.
-        return (
-            not array.leaf.dtype.is_floating
-            and layout.group_of[array.stored_path].treatment != "none"
-        )
-
-    taken = {array.stored_path for array in arrays if is_taken(array)}
-    taken |= {copy for copy, raw in layout.masters.items() if raw in taken}
-    return {x.path: x.stored_path for x in layout.root.arrays.values() if x.stored_path in taken}
+def _row(model: Model, key: Path, decision: Decision, dtype: DType | None) -> Row:
+    origin = model.stand_ins.get(model.origin(key), model.origin(key))
+    summed = key if key in decision.summed else None
+    return Row(summed, model.leaves[key], dtype, origin, decision.flags.get(key))
 
 
-def _flagged(
-    everything: Mapping[Path, Leaf], in_models: Mapping[Path, Leaf], request: Request
-) -> tuple[set[Path], set[Path]]:
-    """The leaves that are included and those that are excluded, which wins."""
-    excluded = matching(everything, request.exclude) if request.exclude else set()
-    if request.mask is not None:
-        excluded.update(request.mask(in_models))
-    included = matching(everything, request.include) if request.include else set()
-    return {x for x in included if everything[x].dtype.is_floating} - excluded, excluded
-
-
-def _stored_averages(inputs: Sequence[Checkpoint], item: str | None) -> list[Averaged]:
-    latest = the_average(inputs[-1], item)
-    found = []
-    for checkpoint in inputs[:-1]:
-        if latest.average.stand_ins and not checkpoint.layout.averages and item is None:
-            raise ValueError(
-                f"{checkpoint.path} holds no average, although {inputs[-1].path} does: it was "
-                "added later in the run. Choose the later steps with --from, or drop --ema."
-            )
-        found.append(the_average(checkpoint, item))
-    return [*found, latest]
-
-
-def _check_weights_are_known(averaged: Averaged) -> None:
-    if averaged.raw is None:
-        raise ValueError(
-            f"It is unclear which weights in {averaged.checkpoint.path} {averaged.average.name!r} "
-            "is the average of. Name those weights with --item, or write one model."
-        )
-
-
-def _places_of(model: Model, averages: Sequence[Copy]) -> dict[Path, Path]:
-    """Where one model's result goes: in place of its weights, and of these copies of them.
-
-    The model may be a whole train state, as a safetensors file is. Then its optimizer stays.
-    """
+def _whole_table(
+    model: Model,
+    decision: Decision,
+    casts: Mapping[Path, DType],
+    followers: Mapping[Path, Path],
+    is_changed: bool,
+) -> dict[Path, Row]:
+    """The last checkpoint, with the model's leaves in their places."""
     layout = model.checkpoint.layout
-    places = {
-        origin: path
-        for origin, path in model.paths.items()
-        if origin in layout.averaged or not model.leaves[path].dtype.is_floating
-    }
-    if layout.averaged.isdisjoint(places):  # The user has named what is no model by its labels.
-        places = dict(model.paths)
-    copies = {
-        **layout.masters,
-        **{x: raw for each in averages for raw, x in each.stand_ins.items()},
-    }
-    return places | {x: model.paths[raw] for x, raw in copies.items() if raw in model.paths}
+    table = {}
+    for path, leaf in model.checkpoint.stored.leaves.items():
+        key = model.keys.get(followers.get(path, path))
+        if key is None:
+            table[path] = Row(None, leaf, leaf.dtype, path)
+        else:
+            dtype = leaf.dtype if path in layout.masters else casts.get(key, leaf.dtype)
+            table[path] = _row(model, key, decision, dtype)._replace(origin=path)
+    if all(row.key is None for row in table.values()) and not decision.flags:
+        raise ValueError(f"{model.path} holds no weights to average. Name a branch with --item.")
+
+    # A residual is what rounding lost from one average, so it does not belong to another.
+    for average, residual in layout.residuals.items():
+        if is_changed and table[average].key is not None:
+            stored = table[residual].leaf
+            zeros = np.broadcast_to(np.zeros((), stored.dtype.numpy), stored.shape)
+            table[residual] = Row(None, leaf_of(zeros), stored.dtype, residual)
+    return table
+
+
+def _casts(model: Model, decision: Decision, dtype: DType | None) -> dict[Path, DType]:
+    """The models' leaves, but for those that were kept wider than the rest, as a router's are."""
+    if dtype is None:
+        return {}
+    # Equinox stores settings too, such as a dropout's rate.
+    has_settings = not model.checkpoint.stored.format.has_names
+    by_model: dict[object, list[Path]] = {}
+    for key in decision.weights:
+        leaf, group = model.leaves[key], model.group(key)
+        if leaf.dtype.kind == "f" and not (has_settings and leaf.shape == ()):
+            owner = group.of if group.role == "statistics" else group.branch
+            by_model.setdefault(owner, []).append(key)
+    casts = {}
+    for keys in by_model.values():
+        types = {key: model.checkpoint.stored.leaves[model.origin(key)].dtype for key in keys}
+        sizes: Counter[int] = Counter()
+        for key, stored in types.items():
+            sizes[stored.itemsize] += model.leaves[key].size
+        widest = max(max(sorted(sizes), key=sizes.__getitem__), dtype.itemsize)
+        casts |= {key: dtype if x.itemsize <= widest else x for key, x in types.items()}
+    return casts
+
+
+def _notes(model: Model, replaced: Sequence[Copy] | None, is_whole: bool) -> list[str]:
+    weights = model.branches[0]
+    if is_whole and replaced is not None:
+        raws = model.branches if weights.path else [x.weights or weights for x in replaced]
+        names = dict.fromkeys(map(str, [*(raws or [weights]), *(x.branch for x in replaced)]))
+        return [f"Replaced {', '.join(names)}."]
+    if model.average is not None:
+        return [f"Took the stored average {model.average.branch}."]
+    if is_whole or replaced is not None:
+        return []
+    unused = [x for x in averages_of(model) if not x.branch.lies_in(weights)]
+    if unused:
+        return [f"Took the raw weights. With --ema, {unused[0].name!r} is taken instead."]
+    raw = default_branches(model.checkpoint.layout, raw=True)
+    if raw and model.scope is None and raw[0] is not weights:
+        return [f"Took {weights}. For the raw weights, use --item {raw[0].name}."]
+    return []
 
 
 def _shares(weights: Sequence[float] | None, count: int) -> np.ndarray:
@@ -248,4 +249,4 @@ def _with_alias(model: Model, path: Path, original: Path) -> Model:
         return model
     leaves = {**model.leaves, path: model.leaves[original]}
     origins = {**model.origins, path: model.origin(original)}
-    return dataclasses.replace(model, leaves=leaves, origins=origins, tree=None)
+    return dataclasses.replace(model, leaves=leaves, origins=origins, is_nested_as_stored=False)

@@ -1,20 +1,20 @@
 """Listing a run: which entries of its folder are its steps, and which of those are finished.
 
-A run is the entries whose names differ only in progress and in metrics. File times are never used,
-since copying changes them.
+A run is the checkpoints whose names share a pattern. File times are never used, since copying
+changes them.
 """
 
 import contextlib
-import fnmatch
 import itertools
 import math
 import re
+import shlex
 from collections import Counter
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from ema_jax._files import conventions
-from ema_jax._files.formats import FOLDER, SAFETENSORS, format_of, output_of_ours
+from ema_jax._files.formats import FOLDER, SAFETENSORS, format_of, is_ours
 from ema_jax._files.formats.base import Format
 from ema_jax._files.formats.folder import (
     is_named_as_a_step,
@@ -25,21 +25,20 @@ from ema_jax._files.formats.folder import (
 )
 from ema_jax._files.formats.unread import unread_format
 from ema_jax._files.step_names import (
-    Order,
+    STEP,
     StepNumber,
+    Unclear,
+    fits,
     glob_for,
-    is_labelled_as_a_step,
     pattern_of,
-    read_order,
-    several_series,
+    step_at,
+    steps_of,
 )
 from ema_jax._files.storage.bucket import each_of
 from ema_jax._files.storage.files import Changed, File
 from ema_jax._files.storage.listing import Entry, Folder, is_folder
 from ema_jax._files.storage.locations import Location
 from ema_jax._text import some_of, warn
-
-_FLAX_FORMATS = "orbax", "orbax step", "msgpack"
 
 
 class Step(NamedTuple):
@@ -49,24 +48,22 @@ class Step(NamedTuple):
     why: str  # For one that is not finished.
 
 
-class Doubt(NamedTuple):
-    text: str
-    step: StepNumber | None = None  # If it matters only to a choice that spans this step.
-
-
 class Run(NamedTuple):
     path: Location
     steps: list[Step]  # In order.
-    doubts: list[Doubt]
 
     @property
     def finished(self) -> dict[StepNumber, Location]:
         return {each.step: each.path for each in self.steps if each.finished}
 
-    def warn(self, start: float = -math.inf, until: float = math.inf) -> None:
-        for text, step in self.doubts:
-            if step is None or start <= step <= until:
-                warn(text)
+    def warn_of_gaps(self, start: float = -math.inf, until: float = math.inf) -> None:
+        """Of the steps that hold nothing to read. The newest may still be being written."""
+        for each in self.steps[:-1]:
+            if each.why == _EMPTY and start <= each.step <= until:
+                warn(f"{each.path} is passed over, since it {each.why}.")
+
+
+_EMPTY = "holds no weights that are read"
 
 
 class _Candidate(NamedTuple):
@@ -79,60 +76,107 @@ class _Candidate(NamedTuple):
     def name(self) -> str:
         return self.entry.path.name
 
-    @property
-    def is_flax_checkpoint(self) -> bool:
-        return self.format.name in _FLAX_FORMATS
-
-    @property
-    def is_surely_a_model(self) -> bool:
-        """False for the formats that a run's samples and logs may have too, such as .npz."""
-        if isinstance(self.entry, Folder):
-            return self.is_flax_checkpoint or bool(main_model_names(self.entry))
-        return self.is_flax_checkpoint or bool(conventions.safetensors_name(self.name))
-
-
-_Series: TypeAlias = list[_Candidate]
-
 
 def list_run(path: Location, match: str | None = None) -> Run:
-    """The steps in a folder. With `match`, the entries that fit that glob are the series."""
+    """The steps in a folder. With `match`, the entries that fit that glob are the run."""
     folder = Folder(path)
     if not folder.entries and not is_folder(path):
         raise FileNotFoundError(
             f"There is no folder {path}. Name the folder that holds the run's checkpoints."
         )
     if folder.entries.keys() & {conventions.ORBAX_TREE_FILE, conventions.ORBAX_STEP_FILE}:
-        return Run(path, [], [])  # One checkpoint, whose items may be numbered too.
-    names = [x for x in _numbered(folder) if match is None or fnmatch.fnmatchcase(x, match)]
+        return Run(path, [])  # One checkpoint, whose items may be numbered too.
+    names = [name for name in _numbered(folder) if match is None or fits(name, match)]
     candidates = _candidates(folder, names)
-    series, doubts = (candidates, []) if match else _choose_series(candidates, path)
-    if not series:
-        return Run(path, [], [])
+    series = _without_our_outputs(candidates, folder)
+    patterns = {pattern_of(each.name) for each in series}
+    others = set(names) - {each.name for each in candidates}
+    empty = [name for name in names if name in others and pattern_of(name) in patterns]
 
-    numbers, order_doubts = _step_numbers(series, path, is_matched=match is not None)
+    numbers = _step_numbers([*(each.name for each in series), *empty], path, match)
     series.sort(key=lambda each: numbers[each.name])
     steps = [
         Step(each.entry.path, numbers[each.name], why is None, why or "")
         for each, why in zip(series, _why_unfinished(series, folder), strict=True)
     ]
-    known = {each.name for each in candidates}
-    empty = _steps_without_weights([x for x in names if x not in known], series, folder)
-    steps = sorted([*steps, *empty], key=lambda each: each.step)
-    for each in empty:
-        if each is not steps[-1]:  # The newest may still be being written.
-            text = (
-                f"{each.path} is passed over, since it {each.why}. Restore or remove it, or choose "
-                "steps on one side of it with --from or --until."
+    steps += [Step(path / name, numbers[name], False, _EMPTY) for name in empty]
+    return Run(path, sorted(steps, key=lambda each: each.step))
+
+
+def _without_our_outputs(candidates: list[_Candidate], folder: Folder) -> list[_Candidate]:
+    """Those count only where there is nothing else, as in the folder that `follow` keeps."""
+
+    def is_output(each: _Candidate) -> bool:
+        found = is_ours(each.entry)
+        if isinstance(each.entry, File):
+            each.entry.close()
+        return found
+
+    if len(candidates) < 2:
+        return candidates
+    are_ours = each_of(is_output, candidates, overlap=folder.is_remote)
+    return [x for x, is_one in zip(candidates, are_ours, strict=True) if not is_one] or candidates
+
+
+def _step_numbers(names: list[str], folder: Location, match: str | None) -> dict[str, StepNumber]:
+    by_pattern: dict[str, list[str]] = {}
+    for name in names:
+        by_pattern.setdefault(pattern_of(name), []).append(name)
+    series = sorted(by_pattern.values(), key=len, reverse=True)
+    if len(series) > 1 and match is None:
+        raise ValueError(
+            f"{folder} holds several series, such as {series[0][0]} and {series[1][0]}. Choose one "
+            f"with {' or '.join(_flag(glob_for(each)) for each in series[:2])}, or `match=`. If "
+            "they are one run, give a glob that fits both."
+        )
+    numbers: dict[str, Any] = {}
+    for alike in series:
+        if match is not None and STEP in match:
+            numbers |= {name: step_at(name, match) for name in alike}
+            continue
+        try:
+            numbers |= zip(alike, steps_of(alike, is_one_run=match is not None), strict=True)
+        except Unclear as unclear:
+            raise ValueError(
+                f"In {folder}, in names such as {' and '.join(alike[:2])}, {unclear}. Say which "
+                f"are the run and where the step is, as in {_flag(unclear.glob)}, with * for "
+                "anything else that varies within the run. Or list the checkpoints."
+            ) from None
+    for step, count in Counter(numbers.values()).most_common(1):
+        if count > 1:
+            alike = " and ".join(name for name, number in numbers.items() if number == step)
+            raise ValueError(
+                f"In {folder}, the order of {alike} is unclear, since both are step {step}. Choose "
+                "one with --match, or list the checkpoints."
             )
-            doubts.append(Doubt(text, each.step))
-    return Run(path, steps, doubts + order_doubts)
+    return numbers
+
+
+def _flag(glob: str) -> str:
+    return f"--match {shlex.quote(glob)}"
+
+
+def steps_in_names(paths: Sequence[Location]) -> list[StepNumber] | None:
+    """The steps of checkpoints that the user listed, if they are one series in one folder."""
+    while paths and len({path.name for path in paths}) == 1 and not is_numbered(paths[0].name):
+        if paths[0].parent == paths[0]:
+            return None
+        paths = [path.parent for path in paths]  # Each is the same item or file of its step.
+        if not all(is_step_name(path.name) for path in paths):
+            return None
+    names = [path.name for path in paths]
+    if len({path.parent for path in paths}) != 1 or len(set(map(pattern_of, names))) != 1:
+        return None
+    with contextlib.suppress(Unclear):
+        return steps_of(names) if is_numbered(names[0]) else None
+    return None
 
 
 def no_steps(path: Location, match: str | None = None) -> ValueError:
     """The error for a folder in which `list_run` found no finished step."""
     folder = Folder(path)
     numbered = _numbered(folder)
-    if match and not fnmatch.filter(numbered, match):
+    if match and not any(fits(name, match) for name in numbered):
         return ValueError(
             f"No entry of {path} with a number in its name matches {match!r}. It holds "
             f"{some_of(numbered or folder.visible) or 'nothing'}."
@@ -185,33 +229,9 @@ def run_at(path: Location, match: str | None = None) -> Run | None:
     return run if run.finished else None
 
 
-def steps_in_names(paths: Sequence[Location]) -> list[StepNumber] | None:
-    """The steps of checkpoints that the user listed, if their names make them one series."""
-    while paths and len({path.name for path in paths}) == 1 and not is_numbered(paths[0].name):
-        if paths[0].parent == paths[0]:
-            return None
-        paths = [path.parent for path in paths]  # Each is the same item or file of its step.
-        if not all(is_step_name(path.name) for path in paths):
-            return None
-    stems = [_stem(path.name) for path in paths]
-    if len({path.parent for path in paths}) != 1 or len(set(map(pattern_of, stems))) != 1:
-        return None
-    with contextlib.suppress(ValueError):
-        order = read_order(
-            stems, paths[0].parent, may_be_fractions=stems[0].startswith("checkpoint")
-        )
-        return None if order.doubt else order.steps
-    return None
-
-
 def is_numbered(name: str) -> bool:
     """Whether it has a digit, other than in a suffix such as `.h5`."""
     return bool(re.search(r"\d", conventions.without_suffix(name)))
-
-
-def _stem(name: str) -> str:
-    stem = conventions.without_suffix(name)
-    return stem.removesuffix("-tmp") if conventions.BIG_VISION_STEP.fullmatch(stem) else stem
 
 
 def _has_named_steps(folder: Folder) -> bool:
@@ -231,7 +251,11 @@ def _has_a_series(folder: Folder) -> bool:
 
 def _numbered(folder: Folder) -> list[str]:
     return [
-        x for x in _without_shards(folder) if is_numbered(x) and x not in conventions.UNFINISHED
+        name
+        for name in _without_shards(folder)
+        if is_numbered(name)
+        and name not in conventions.UNFINISHED
+        and name not in conventions.RESUME_FILES
     ]
 
 
@@ -262,111 +286,7 @@ def _candidates(folder: Folder, names: list[str]) -> list[_Candidate]:
     return [_Candidate(folder.entries[name], format) for name, format in formats if format]
 
 
-def _choose_series(candidates: list[_Candidate], folder: Location) -> tuple[_Series, list[Doubt]]:
-    """Narrows the series down to one. Each that a guess passes over is a doubt."""
-    by_pattern: dict[tuple[str, bool], _Series] = {}
-    for each in candidates:
-        is_sure = each.is_surely_a_model or isinstance(each.entry, Folder)
-        by_pattern.setdefault((pattern_of(_stem(each.name)), is_sure), []).append(each)
-    remaining = list(by_pattern.values())
-
-    def keep(is_kept: Callable[[_Series], bool]) -> None:
-        nonlocal remaining
-        if len(remaining) > 1:
-            remaining = list(filter(is_kept, remaining)) or remaining
-
-    keep(lambda series: series[0].name not in conventions.RESUME_FILES)
-    keep(lambda series: not all(output_of_ours(each.entry) for each in series))
-    unexplained = remaining
-    keep(_has_default_names)
-    keep(lambda series: not conventions.SAMPLE_WORDS.match(series[0].name))
-    if any(len(series) > 1 for series in remaining):  # One stray model is no run.
-        keep(lambda series: len(series) > 1 or is_labelled_as_a_step(_stem(series[0].name)))
-    keep(lambda series: not conventions.OUTPUT_WORDS.match(series[0].name))
-    # The format that samples never have wins, but not with one file over a whole run.
-    longest = max(map(len, remaining), default=0)
-    if any(_has_a_sure_model(series) and len(series) >= min(longest, 2) for series in remaining):
-        keep(_has_a_sure_model)
-
-    if len(remaining) > 1:
-        first, second = (series[0].name for series in remaining[:2])
-        raise several_series(folder, first, second, _glob(remaining[0]))
-    chosen = remaining[0] if remaining else []
-    doubts = [
-        Doubt(
-            f"In {folder}, names such as {chosen[-1].name} are taken for the run's steps, and "
-            f"{some_of(each.name for each in series)} passed over. To choose, use --match, as in "
-            f"--match {_glob(chosen)!r}."
-        )
-        for series in unexplained
-        if series is not chosen
-    ]
-    return chosen, doubts
-
-
-def _glob(series: _Series) -> str:
-    stem = _stem(series[0].name)
-    return glob_for(stem, suffix=series[0].name.removeprefix(stem))
-
-
-def _has_a_sure_model(series: _Series) -> bool:
-    return any(each.is_surely_a_model for each in series)
-
-
-def _has_default_names(series: _Series) -> bool:
-    pattern = pattern_of(_stem(series[0].name))
-    if pattern in conventions.DEFAULT_FLAX_SERIES:
-        return any(each.is_flax_checkpoint for each in series)
-    return pattern in conventions.DEFAULT_SERIES
-
-
-def _step_numbers(
-    series: _Series, folder: Location, is_matched: bool
-) -> tuple[dict[str, StepNumber], list[Doubt]]:
-    by_pattern: dict[str, _Series] = {}  # Only `--match` puts several patterns in one series.
-    for each in series:
-        by_pattern.setdefault(pattern_of(_stem(each.name)), []).append(each)
-    numbers: dict[str, StepNumber] = {}
-    doubts = []
-    for alike in by_pattern.values():
-        stems = [_stem(each.name) for each in alike]
-        stem, count = Counter(stems).most_common(1)[0]
-        if count > 1:
-            raise ValueError(f"{folder} holds {stem} twice, so it is unclear. Choose with --match.")
-        order = _read_order(stems, alike[0], folder, is_matched)
-        numbers |= zip((each.name for each in alike), order.steps, strict=True)
-        if order.doubt:
-            doubts.append(Doubt(order.doubt))
-    step, count = Counter(numbers.values()).most_common(1)[0]
-    if count > 1:
-        names = " and ".join(name for name, number in numbers.items() if number == step)
-        raise ValueError(f"In {folder}, the order of {names} is unclear. Narrow --match.")
-    return numbers, doubts
-
-
-def _read_order(stems: list[str], first: _Candidate, folder: Location, is_matched: bool) -> Order:
-    # Flax's steps may be fractions, and `checkpoint` is its prefix, whatever the format.
-    may_be_fractions = first.is_flax_checkpoint or stems[0].startswith("checkpoint")
-    return read_order(stems, folder, may_be_fractions=may_be_fractions, is_matched=is_matched)
-
-
-def _steps_without_weights(names: list[str], series: _Series, folder: Folder) -> list[Step]:
-    """The entries that are named as the series is, and hold nothing that is read."""
-    stems = [_stem(each.name) for each in series]
-    found = []
-    for name in names:
-        entry = folder.entries[name]
-        stem = _stem(name)
-        if stem in stems or pattern_of(stem) != pattern_of(stems[-1]):
-            continue
-        with contextlib.suppress(ValueError):  # Then it is of another series.
-            alike = [each for each in stems if pattern_of(each) == pattern_of(stem)]
-            step = _read_order([*alike, stem], series[0], folder.path, False).steps[-1]
-            found.append(Step(entry.path, step, False, "holds no weights that are read"))
-    return found
-
-
-def _why_unfinished(series: _Series, folder: Folder) -> list[str | None]:
+def _why_unfinished(series: list[_Candidate], folder: Folder) -> list[str | None]:
     """For each step in order, None if it is finished."""
 
     def mark_of(each: _Candidate) -> bool | None:
@@ -389,6 +309,6 @@ def _why_unfinished(series: _Series, folder: Folder) -> list[str | None]:
         return isinstance(entry, Folder) and conventions.TRAINER_STATE_FILE in entry.entries
 
     newest_lacks_it = list(map(has_trainer_state, series[-2:])) == [True, False]
-    if newest_lacks_it and not output_of_ours(series[-1].entry):
+    if newest_lacks_it and not is_ours(series[-1].entry):
         reasons[-1] = f"it has no {conventions.TRAINER_STATE_FILE} yet"
     return reasons

@@ -4,8 +4,7 @@ import dataclasses
 import math
 
 from ema_jax._files.metrics import (
-    history_doubt,
-    logged_losses,
+    check_histories,
     recorded_criterion,
     recorded_metrics,
 )
@@ -45,11 +44,7 @@ def choose_steps(path: Location, selection: Selection) -> dict[StepNumber, Locat
             f"{given} leaves no finished checkpoint of {path}, whose steps go from "
             f"{min(finished)} to {max(finished)}. Give a step in that range."
         )
-    # After a restart the older run's steps may be the last, and only the others show that.
-    if logged_losses(finished[steps[-1]]) and (
-        doubt := history_doubt([finished[x] for x in steps])
-    ):
-        warn(doubt)
+    check_histories([finished[step] for step in steps])  # An older run's steps may be the last.
     if selection.every is not None:
         which = "to choose from. It counts checkpoints, not steps"
         _check_count("--every", selection.every, path, len(steps), which)
@@ -58,7 +53,7 @@ def choose_steps(path: Location, selection: Selection) -> dict[StepNumber, Locat
         _check_count("--last", selection.last, path, len(steps), "with a step in their names")
         steps = steps[-selection.last :]
         start = steps[0]
-    run.warn(start, until)
+    run.warn_of_gaps(start, until)
     chosen = {step: finished[step] for step in steps}
     if selection.best is None:
         return chosen

@@ -1,34 +1,169 @@
-"""Choosing one of the averages that a checkpoint's labels list, and judging whether to trust it."""
+"""Choosing one of the averages that a checkpoint's labels list, and reading it."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from ema_jax._chains import fields, one_average, several
+from ema_jax._chains import check_places, fields, one_average, several
 from ema_jax._files import conventions
-from ema_jax._files.checkpoints import Checkpoint, Model
+from ema_jax._files.checkpoints import Checkpoint
 from ema_jax._files.formats import ORBAX
-from ema_jax._files.layout.branches import Branch
-from ema_jax._files.layout.choosing import with_statistics
-from ema_jax._files.layout.labels import Copy
-from ema_jax._paths import Path, flattened, prefixes, unwrapped_path
+from ema_jax._files.formats.keras import OpenedKeras
+from ema_jax._files.labels.branches import Branch, mirrors_of, stand_ins
+from ema_jax._files.labels.copies import is_optax_ema
+from ema_jax._files.labels.layout import Copy, Layout
+from ema_jax._files.models import (
+    Model,
+    default_branches,
+    model_of,
+    named_branch,
+    one_model,
+    view,
+    with_statistics,
+)
+from ema_jax._paths import Path, flattened, name_of, prefixes, unwrapped_path
 
 
-class Averaged(NamedTuple):
-    """A stored average, and the raw model that it is of, if that is known."""
+def averaged_model(checkpoint: Checkpoint, item: str | None) -> Model:
+    """The raw model with its stored average in its place, or else that average alone.
 
-    average: Copy
-    raw: Model | None
-    checkpoint: Checkpoint
+    `item` names the average, or the weights that it is of.
+    """
+    layout = checkpoint.layout
+    if item is None and _is_an_export(checkpoint):
+        return dataclasses.replace(one_model(checkpoint, ""), scope=layout.root)
+    named = None if item is None else named_branch(checkpoint, item)
+    average, *alike = _fitting_averages(checkpoint, named) or _refuse_none(checkpoint, item)
+    if len(names := dict.fromkeys(repr(each.name) for each in (average, *alike))) > 1:
+        raise ValueError(
+            f"{checkpoint.path} holds several averages: {', '.join(names)}. Choose one with "
+            "--item or, for load_ema, with `name=`."
+        )
+    if named is None or not named.lies_in(average.branch):  # Then it is not taken as it is stored.
+        _check_is_usable(average, checkpoint)
+    if alike or average.weights is None:  # It fits several models equally well, or none.
+        origins = {key: array.stored_path for key, array in average.arrays.items()}
+        return dataclasses.replace(view(checkpoint, origins, [average.branch]), average=average)
+    if average.statistics:
+        check_owns_statistics(average, layout)
+    names_weights = named is not None and named.lies_in(_weights_around(layout, average.weights)[0])
+    branches = [named] if named and names_weights else variables_of(layout, average.weights)
+    return with_average(model_of(checkpoint, branches), average)
 
-    def model(self) -> Model:
-        """The raw model with the average in its place, or else the average alone."""
-        if self.raw is not None:
-            return self.raw.replaced(self.average.stand_ins)
-        origins = {path: array.stored_path for path, array in self.average.arrays.items()}
-        return self.checkpoint.view(origins, [self.average.branch])
+
+def with_average(model: Model, average: Copy, *, with_statistics: bool = True) -> Model:
+    """A model that reads this average. Before its first update, that stands for the raw weights."""
+    pairs = (average.statistics if with_statistics else {}) | average.stand_ins
+    return model.reading(average, {} if is_unstarted(average, model.checkpoint) else pairs)
+
+
+def is_unstarted(average: Copy, checkpoint: Checkpoint) -> bool:
+    if not average.states or "ema_rate" not in fields(average.states[0].state):
+        return False
+    step, rate = (counter_of(average, field, checkpoint) for field in ("ema_step", "ema_rate"))
+    return step == 0 and not np.signbit(rate)  # A rate of -0.0 marks one that was set on purpose.
+
+
+def variables_of(layout: Layout, weights: Branch) -> list[Branch]:
+    """The whole model that these weights are in, with its statistics."""
+    first, *others = _weights_around(layout, weights)
+    return [*with_statistics(first), *others]
+
+
+def _weights_around(layout: Layout, weights: Branch) -> list[Branch]:
+    around = [x for x in layout.models if weights.lies_in(x) and not x.is_folder]
+    return around or [x for x in layout.models if x.parent is weights] or [weights]
+
+
+def _is_an_export(checkpoint: Checkpoint) -> bool:
+    is_named_so = checkpoint.path.name.endswith(".ema.safetensors")
+    return is_named_so and "ema_step" in checkpoint.stored.metadata
+
+
+def _fitting_averages(checkpoint: Checkpoint, named: Branch | None) -> list[Copy]:
+    layout = checkpoint.layout
+    averages = [each for each in layout.averages if not each.is_snapshot]
+    raw = default_branches(layout, raw=True)
+    if named is None:
+        return [x for x in averages if raw and x.weights and x.weights.lies_in(raw[0])] or averages
+    if within := [x for x in averages if x.branch.lies_in(named)]:
+        return within
+    if of_it := [x for x in averages if x.weights and x.weights.lies_in(named)]:
+        return of_it
+    # The user knows a mirror of the raw weights for their average, as openpi's `params` is.
+    return [x for x in counterparts_of(raw[0]) if x.branch.lies_in(named)] if raw else []
+
+
+def _check_is_usable(average: Copy, checkpoint: Checkpoint) -> None:
+    check_places(list(average.states))
+    if average.branch.parent and is_optax_ema(average.branch.parent):
+        raise ValueError(
+            f"{average.name!r} in {checkpoint.path} is a state of optax.ema, which starts from "
+            "zero, and may average the updates. For the weights, restore it and call "
+            "optax.tree.bias_correction(state.ema, decay, state.count). To take it as it is "
+            f"stored, pass --item {average.name} or name={average.name!r}."
+        )
+
+
+def check_owns_statistics(average: Copy, layout: Layout) -> None:
+    """Those of `ema_collections` follow the run's `ema_name`, which no checkpoint records."""
+    others = [
+        name_of(each.states[0].names)
+        for each in layout.averages
+        if each.states and each.weights is average.weights and each.branch is not average.branch
+        if not each.is_snapshot and "ema_switch" not in each.branch.path
+    ]
+    if others and average.states:
+        raise ValueError(
+            f"The averaged statistics belong to the run's `ema_name`, which may be {others[0]!r}, "
+            f"not {name_of(average.states[0].names)!r}. Take the weights alone, with --item "
+            f"{average.name} and no --ema, or without `collections=True`, and then call "
+            "recompute_batch_stats. If they do belong to it, pass load_ema check_order=False."
+        )
+
+
+def _refuse_none(checkpoint: Checkpoint, item: str | None) -> list[Copy]:
+    problem = f"{checkpoint.path} holds no average" + (f" at or of {item!r}" if item else "")
+    check_not_schedule_free(checkpoint)
+    if any(isinstance(part.stored, OpenedKeras) for part in checkpoint.stored.walk()):
+        raise ValueError(
+            f"{problem} that can be read: Keras does not record which layer each variable of "
+            "use_ema belongs to. Load the file in Keras, call "
+            "model.optimizer.finalize_variable_values(model.trainable_weights), and save it again."
+        )
+    raw = default_branches(checkpoint.layout, raw=True)
+    group_of = checkpoint.layout.group_of
+    same_shape = [
+        repr(each.name)
+        for each in (counterparts_of(raw[0]) if raw else [])
+        if group_of[each.branch.arrays[0].stored_path].role != "optimizer"
+    ]
+    if same_shape:
+        raise ValueError(
+            f"{problem} by that name. These branches have the shape of the weights: "
+            f"{', '.join(same_shape)}. If one is the average, pass it as --item, or to "
+            "checkpoint.load(path, item=...)."
+        )
+    raise ValueError(
+        f"{problem}: no branch has the shape of the weights and ema, average or averaging in its "
+        "name. To read the weights, or a file that is an average already, use checkpoint.load or "
+        "drop --ema."
+    )
+
+
+def check_not_schedule_free(checkpoint: Checkpoint) -> None:
+    optimizers = (group.branch for group in checkpoint.layout.groups if group.role == "optimizer")
+    states = (node for optimizer in optimizers for node in optimizer.descendants())
+    if any(conventions.SCHEDULE_FREE.library(node.children) for node in states if node.children):
+        weights = next(iter(checkpoint.layout.models), checkpoint.layout.root).name
+        raise ValueError(
+            f"{checkpoint.path} was trained with optax's schedule_free, so its weights are not the "
+            "point to evaluate. That one is an average already: restore the last state, and call "
+            "optax.contrib.schedule_free_eval_params(opt_state, params). To take the weights as "
+            f"they are stored, pass --item {weights} or item={weights!r}."
+        )
 
 
 def averages_of(model: Model) -> list[Copy]:
@@ -36,147 +171,13 @@ def averages_of(model: Model) -> list[Copy]:
     return [
         average
         for average in model.checkpoint.layout.averages
-        if not average.is_snapshot
-        and average.weights is not None
-        and any(x.stored_path in model.paths for x in average.weights.floats.values())
+        if not average.is_snapshot and not model.keys.keys().isdisjoint(average.stand_ins)
     ]
 
 
-def counterparts_of(model: Model) -> list[Copy]:
-    """Every branch with the shape of a model, for a user who knows that one is its average."""
-    layout = model.checkpoint.layout
-    return [Copy.of(*pair) for pair in layout.mirrors.counterparts(model.branches[0])]
-
-
-def raw_model(checkpoint: Checkpoint) -> Model | None:
-    """The trained weights. A file that is taken whole may be a train state, and hold more."""
-    layout = checkpoint.layout
-    choice = layout.raw_model
-    if choice and layout.root.is_one_model and not layout.hidden:
-        weights = layout.root.subtrees(conventions.WEIGHTS)
-        if len(weights) == 1 and (layout.root.has(conventions.TRAIN_STEP) or layout.has_optimizer):
-            choice = with_statistics(weights[0])
-    return checkpoint.chosen(choice) if choice else None
-
-
-def raw_weights_apart(model: Model) -> list[Branch]:
-    """The trained weights of a model that its trainer saved apart for serving, as openpi does."""
-    layout = model.checkpoint.layout
-    if not layout.raw_model or layout.raw_model == layout.model:
-        return []
-    return [x.branch for x in counterparts_of(model) if x.branch in layout.raw_model.values()]
-
-
-def all_averages(checkpoint: Checkpoint) -> list[Averaged]:
-    """Each stored average but a Tracker's, with the model that it is of."""
-    raw = raw_model(checkpoint)
-    found = []
-    for average in checkpoint.layout.averages:
-        if average.is_snapshot:
-            continue
-        model = None
-        if average.weights is not None and average.stand_ins:
-            weights, copy = next(iter(average.stand_ins.items()))
-            if raw is not None and weights in raw.paths and copy not in raw.paths:
-                model = raw
-            else:
-                group = checkpoint.layout.group_of[weights].branch
-                model = checkpoint.chosen(
-                    {(): group if average.weights.lies_in(group) else average.weights}
-                )
-        found.append(Averaged(as_read(average, checkpoint), model, checkpoint))
-    return found
-
-
-def the_average(checkpoint: Checkpoint, item: str | None) -> Averaged:
-    """The one stored average. `item` names it, or the weights that it is of."""
-    found = all_averages(checkpoint)
-    if item is not None:
-        found = _named_by(item, checkpoint, found)
-    elif found:
-        main = checkpoint.layout.raw_model
-        found = [x for x in found if x.raw and main and x.raw.branches[0] in main.values()] or found
-    elif _is_an_average_itself(checkpoint):
-        model = checkpoint.model()
-        return Averaged(Copy(model.branches[0], None, {}, {}), model, checkpoint)
-    if not found:
-        raise _no_average(checkpoint, item)
-    names = list(dict.fromkeys(each.average.name for each in found))
-    if len(names) > 1:
-        raise ValueError(
-            f"{checkpoint.path} holds several averages: {', '.join(map(repr, names))}. Choose one "
-            "with --item or, for load_ema, with `name=`."
-        )
-    if len(found) > 1:  # It fits several models equally well.
-        return found[0]._replace(raw=None)
-    return found[0]
-
-
-def _is_an_average_itself(checkpoint: Checkpoint) -> bool:
-    """As `model.ema.safetensors` is. A train state holds raw weights, whatever it is called."""
-    layout = checkpoint.layout
-    is_training = layout.root.has_step or layout.has_optimizer
-    return conventions.names_an_average(checkpoint.path.name) and not is_training
-
-
-def _named_by(item: str, checkpoint: Checkpoint, found: list[Averaged]) -> list[Averaged]:
-    named = checkpoint.model(item)
-    branch = named.branches[0]
-
-    def lies_within(average: Copy) -> bool:
-        return all(array.stored_path in named.paths for array in average.arrays.values())
-
-    if itself := [each for each in found if each.average.branch is branch]:
-        return itself
-    if within := [each for each in found if lies_within(each.average)]:
-        return within
-    if not conventions.names_an_average(item):
-        # The user has said that this is a model, even if it is one layer or part of a larger one.
-        labelled = {average.branch for average in checkpoint.layout.averages}
-        unlabelled = [
-            each
-            for each in _outside_optimizers(counterparts_of(named), checkpoint)
-            if each.branch not in labelled and conventions.names_an_average(each.name)
-        ]
-        if averages := averages_of(named) or unlabelled:
-            return [Averaged(each, named, checkpoint) for each in averages]
-    # The user knows a counterpart of the raw weights for their average, as openpi's `params` is.
-    raw = raw_model(checkpoint)
-    same_shape = counterparts_of(raw) if raw else []
-    return [Averaged(each, raw, checkpoint) for each in same_shape if lies_within(each)]
-
-
-def _outside_optimizers(copies: list[Copy], checkpoint: Checkpoint) -> list[Copy]:
-    averaged = checkpoint.layout.averaged
-    return [copy for copy in copies if not averaged.isdisjoint(copy.stand_ins.values())]
-
-
-def _no_average(checkpoint: Checkpoint, item: str | None) -> ValueError:
-    raw = raw_model(checkpoint)
-    problem = f"{checkpoint.path} holds no average" + (f" at or of {item!r}" if item else "")
-    if same_shape := _outside_optimizers(counterparts_of(raw) if raw else [], checkpoint):
-        return ValueError(
-            f"{problem} by that name. These branches have the shape of the weights: "
-            f"{', '.join(repr(each.name) for each in same_shape)}. If one is the average, pass it "
-            "as --item, or to checkpoint.load(path, item=...)."
-        )
-    branches = checkpoint.layout.root.descendants()
-    named = next((x for x in branches if conventions.names_an_average(x.key)), None)
-    if item is None and named is not None and named.leaf is not None and "." in named.key:
-        return ValueError(
-            f"{problem} that can be taken alone: a dot in a key, as in {named.name!r}, makes no "
-            "branch. Drop --ema, or use checkpoint.load, to take all of its keys."
-        )
-    if item is None and named is not None:
-        return ValueError(
-            f"{problem}: {named.name!r} is named as one, but is one layer, has other leaves than "
-            "the weights, or averages their updates. To read it as it is, pass it as --item "
-            "without --ema, or to checkpoint.load(path, item=...)."
-        )
-    return ValueError(
-        f"{problem}: no branch has the shape of the weights and ema, average or averaging in its "
-        "name. To read the weights, use checkpoint.load, or drop --ema."
-    )
+def counterparts_of(weights: Branch) -> list[Copy]:
+    """Every mirror of some weights, for a user who knows that one is their average."""
+    return [Copy(copy, raw, stand_ins(copy, raw)) for copy, raw in mirrors_of(weights)]
 
 
 def masked_paths(average: Copy) -> list[Path]:
@@ -189,9 +190,7 @@ def masked_paths(average: Copy) -> list[Path]:
 
 def live_arrays(average: Copy, checkpoint: Checkpoint) -> dict[Path, Branch]:
     """The raw weights that an average of `ema`'s was given, with those that its mask left out."""
-    if average.weights is None:
-        return {}
-    arrays = average.weights.arrays
+    arrays = average.weights.spelled() if average.weights else {}
     if not any(part.stored.format is ORBAX for part in checkpoint.stored.walk()):
         return arrays
     seen = {*average.arrays, *masked_paths(average)}
@@ -213,22 +212,5 @@ def counter_of(average: Copy, field: str, checkpoint: Checkpoint) -> Any:
     """`ema_step` or `ema_rate` of an average that `ema` keeps."""
     state = average.branch.parent
     assert state is not None
-    counter = next(iter(state.children[field].arrays.values()))
+    counter = state.children[field].arrays[0]
     return checkpoint.stored.leaves[counter.stored_path].read().flat[0].item()
-
-
-def doubts_of(average: Copy, checkpoint: Checkpoint) -> Iterator[str]:
-    """Why a stored average may not be what its run meant it to be."""
-    if average.doubt:
-        yield average.doubt
-
-
-def as_read(average: Copy, checkpoint: Checkpoint) -> Copy:
-    """Before its first update, an average of `ema`'s stands for the weights beside it."""
-    state = average.branch.parent
-    if not average.states or not (state and state.has("ema_rate")):
-        return average
-    step, rate = (counter_of(average, x, checkpoint) for x in ("ema_step", "ema_rate"))
-    if step or np.signbit(rate):  # A rate of -0.0 marks an average that was set on purpose.
-        return average
-    return dataclasses.replace(average, stand_ins={raw: raw for raw in average.stand_ins})

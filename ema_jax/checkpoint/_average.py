@@ -1,6 +1,5 @@
 """Reading saved models, and their mean."""
 
-import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -8,18 +7,19 @@ from typing import Any
 from jax.typing import DTypeLike
 
 from ema_jax._arguments import floating_dtype
-from ema_jax._files.checkpoints import open_checkpoint, open_checkpoints
+from ema_jax._files.checkpoints import Checkpoint, open_checkpoint, open_checkpoints
 from ema_jax._files.checks import check
 from ema_jax._files.dtypes import DType, dtype_of
-from ema_jax._files.metrics import history_doubt
-from ema_jax._files.planning import plan
-from ema_jax._files.recipe import Request
+from ema_jax._files.metrics import check_histories
+from ema_jax._files.models import Model, one_model, whole
+from ema_jax._files.plan import Plan, Request
+from ema_jax._files.planning import plan_models, take_models
 from ema_jax._files.runs import list_run
 from ema_jax._files.storage.locations import PathLike, location
+from ema_jax._files.stored_averages import check_not_schedule_free
 from ema_jax._files.write import write
 from ema_jax._paths import PyTree
-from ema_jax._text import warn
-from ema_jax.checkpoint._like import mask_of, restrict_to, widened_for
+from ema_jax.checkpoint._like import is_whole_tree, masked_keys, restrict_to, widened_for
 from ema_jax.checkpoint._processes import JaxProcesses
 from ema_jax.checkpoint._trees import read_tree, read_trees
 
@@ -27,17 +27,17 @@ from ema_jax.checkpoint._trees import read_tree, read_trees
 def steps(directory: PathLike, *, match: str | None = None) -> dict[Any, Any]:
     """A run's finished checkpoints as `{step: path}`, in order.
 
-    It takes the files or folders whose names differ only in progress and in metrics, in any format
-    that `average` reads. It warns of what it passes over, and refuses an order that is unclear.
+    It takes the files or folders whose names share a pattern, in any format that `average` reads.
+    It refuses a second series, and an order that is unclear.
 
     Args:
         directory: The run's folder.
-        match: A glob. Only the entries whose names fit it count, and they form one series.
+        match: A glob. Only the entries whose names fit it count, and they form one run. It may say
+            where the step is, as in `"llama-7B-{step}.*"`.
     """
     run = list_run(location(directory), match)
-    run.warn()
-    if doubt := history_doubt(list(run.finished.values())):
-        warn(doubt)
+    run.warn_of_gaps()
+    check_histories(list(run.finished.values()))
     return run.finished
 
 
@@ -50,8 +50,7 @@ def load(path: PathLike, like: PyTree = None, *, item: str | None = None) -> PyT
             result takes. Without it, the result is nested dicts of NumPy arrays.
         item: As for `average`.
     """
-    recipe = check(plan([open_checkpoint(path)], None, request_for_tree(like, item)))
-    return read_tree(recipe.models[0], like)
+    return read_tree(models_for([open_checkpoint(path)], like, item)[0], like)
 
 
 def average(
@@ -79,19 +78,14 @@ def average(
             state gives its weights, with its statistics if it has some.
         dtype: What to give floating leaves in, if not as they are stored.
         mask: As for `ema`. The leaves that it leaves out come from the last model.
-        include: Globs for floating leaves to average, whatever they are taken for. That settles
-            a doubt about them. `mask` wins.
+        include: Globs for floating leaves to average, whatever they are taken for. `mask` wins.
     """
     if dtype is not None and like is not None:
         raise ValueError("`like` gives the dtypes. Drop `dtype`, or cast `like`.")
-    request = dataclasses.replace(
-        request_for_tree(like, item),
-        dtype=_dtype(dtype),
-        mask=mask_of(mask, like),
-        include=_globs(include),
-    )
-    recipe = check(plan(open_checkpoints(listed(paths)), weights, request))
-    return next(read_trees(widened_for(like, recipe.final_mix), like))
+    request = Request(item, dtype=_dtype(dtype), include=_globs(include), may_cast=like is not None)
+    models = models_for(open_checkpoints(listed(paths)), like, item)
+    plan = check(plan_models(models, weights, request, masked=masked_keys(mask, models, like)))
+    return next(read_trees(widened_for(like, plan.mix), like))
 
 
 def write_average(
@@ -112,8 +106,8 @@ def write_average(
     it, and they share the work.
 
     Args:
-        output: A file, whose suffix gives its format. If it ends in `/`, or the models are sharded
-            and it has no known suffix, it is a new model folder, with config and tokenizer.
+        output: A file, whose suffix gives its format. If it ends in `/`, or the inputs are model
+            folders and it has no known suffix, it is a new model folder, with config and tokenizer.
         paths: As for `average`.
         weights: As for `average`.
         item: As for `average`.
@@ -126,24 +120,26 @@ def write_average(
         include: As for `average`, with the paths that `mask` sees.
     """
     request = Request(
-        item=item,
-        dtype=_dtype(dtype),
-        include=_globs(include),
-        mask=mask_of(mask),
-        output=output,
-        format=format,
+        item, dtype=_dtype(dtype), include=_globs(include), output=output, format=format
     )
     inputs = listed(paths)
-    write(lambda: check(plan(open_checkpoints(inputs), weights, request)), JaxProcesses())
+
+    def prepare() -> Plan:
+        models = take_models(open_checkpoints(inputs), request)
+        return check(plan_models(models, weights, request, masked=masked_keys(mask, models)))
+
+    write(prepare, JaxProcesses())
 
 
-def request_for_tree(like: PyTree, item: str | None) -> Request:
-    """For one model in memory, of which `like` may ask for a part."""
-    return Request(
-        item=item,
-        model_of=lambda checkpoint: restrict_to(like, checkpoint.model(item)),
-        may_cast=like is not None,
-    )
+def models_for(inputs: Sequence[Checkpoint], like: PyTree, item: str | None) -> list[Model]:
+    """One model of each input, or the part or the whole of it that `like` asks for."""
+    if like is None:
+        return take_models(inputs, Request(item))
+    if item is None and is_whole_tree(like, inputs[-1]):
+        return [restrict_to(like, whole(checkpoint)) for checkpoint in inputs]
+    if item is None:
+        check_not_schedule_free(inputs[-1])
+    return [restrict_to(like, one_model(checkpoint, item)) for checkpoint in inputs]
 
 
 def listed(paths: Iterable[PathLike]) -> list[PathLike]:

@@ -12,6 +12,7 @@ from ema_jax._devices.placement import placed_like, to_numpy
 from ema_jax._files.checkpoints import open_checkpoint
 from ema_jax._files.mix.leaves import Leaf
 from ema_jax._files.mix.mix import Mix, Source
+from ema_jax._files.models import whole
 from ema_jax._files.storage.locations import PathLike, file_prefix, location
 from ema_jax._files.write import write_models
 from ema_jax._lookup import read_state
@@ -55,7 +56,7 @@ def resume(prefix: PathLike, state: State) -> State:
     optimizer, so its moments and counts stay those of `state`.
     """
     run = _adapted(state)
-    averaged, original = (open_checkpoint(path).model() for path in _pair(prefix))
+    averaged, original = (whole(open_checkpoint(path)) for path in _pair(prefix))
     steps = averaged.metadata
     if steps != original.metadata or not steps.keys() >= {"step", "ema_step"}:
         raise ValueError(

@@ -1,7 +1,7 @@
 """Matching the leaves of a user's `like` with those that are stored."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -12,12 +12,13 @@ from jax.core import Tracer
 from ema_jax._arguments import ARRAY_TYPES
 from ema_jax._dtypes import is_key
 from ema_jax._files import conventions
-from ema_jax._files.checkpoints import Model
+from ema_jax._files.checkpoints import Checkpoint
+from ema_jax._files.decision import keys_for_flags
 from ema_jax._files.dtypes import FLOAT32, dtype_of
 from ema_jax._files.mix.leaves import Leaf
 from ema_jax._files.mix.mix import Mix, Source
 from ema_jax._files.mix.slices import Shape, Slice
-from ema_jax._files.recipe import Exclude
+from ema_jax._files.models import Model
 from ema_jax._mask import apply_mask
 from ema_jax._paths import Path, PyTree, name_of, nested, some_names, unwrapped_path
 from ema_jax._trees import by_path, is_flax_wrapper
@@ -44,7 +45,7 @@ def restrict_to(like: PyTree, model: Model) -> Model:
     if home is not None and not home.stored.format.has_names:
         return _named_after(like, model)
     names = {name_of(path) for path in by_path(like)}
-    is_taken_whole = home is not None and home.stored.format.is_one_model
+    is_taken_whole = set(map(name_of, model.leaves)) <= names
     keys = {path[0] for path in model.leaves if path and path[0] in conventions.WEIGHTS}
     for key in () if is_taken_whole else sorted(keys, reverse=True):
         weights = {path[1:]: path for path in model.leaves if path[:1] == (key,)}
@@ -67,19 +68,35 @@ def _named_after(like: PyTree, model: Model) -> Model:
     return model.renamed(dict(zip(paths, model.leaves, strict=True)))
 
 
-def mask_of(mask: PyTree, like: PyTree = None) -> Exclude | None:
-    """Gives the leaves that a mask leaves out. It sees `like`, or else shapes in nested dicts."""
+def is_whole_tree(like: PyTree, checkpoint: Checkpoint) -> bool:
+    """Whether `like` is all of a train state, as one that `save` wrote, and not its weights."""
+    names = {name_of(path) for path in by_path(like)}
+    arrays = checkpoint.layout.root.spelled()
+    return checkpoint.layout.is_train_state and all(name_of(path) in names for path in arrays)
 
-    def left_out(leaves: Mapping[Path, Leaf]) -> set[Path]:
-        tree = like
-        if tree is None:
-            tree = nested(
-                {x: jax.ShapeDtypeStruct(y.shape, y.dtype.numpy) for x, y in leaves.items()}
-            )
-        kept = set(map(name_of, by_path(apply_mask(mask, tree))))
-        return {path for path in leaves if name_of(path) not in kept}
 
-    return None if mask is None else left_out
+def masked_keys(mask: PyTree, models: Sequence[Model], like: PyTree = None) -> set[Path]:
+    """The leaves that a mask leaves out. It sees `like`, or else shapes in nested dicts."""
+    if mask is None:
+        return set()
+    seen: dict[Path, tuple[Path, Leaf]] = {}
+    for model in {model.checkpoint.layout: model for model in models}.values():
+        keys = keys_for_flags(model)
+        # It is a mask over models, and so is not asked about an optimizer or a trainer's notes.
+        in_models = {
+            path: key
+            for path, key in keys.items()
+            if model.group(key).role not in ("optimizer", "other")
+            and model.origin(key) not in model.checkpoint.layout.masters
+        }
+        keys = in_models if in_models and model.checkpoint.layout.is_train_state else keys
+        seen |= {path: (key, model.leaves[key]) for path, key in keys.items()}
+    if like is None:
+        like = nested(
+            {x: jax.ShapeDtypeStruct(y.shape, y.dtype.numpy) for x, (_, y) in seen.items()}
+        )
+    kept = set(map(name_of, by_path(apply_mask(mask, like))))
+    return {key for path, (key, _) in seen.items() if name_of(path) not in kept}
 
 
 def widened_for(like: PyTree, mix: Mix) -> Mix:

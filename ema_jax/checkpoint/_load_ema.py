@@ -3,24 +3,24 @@
 import dataclasses
 
 from ema_jax._files import conventions
-from ema_jax._files.checkpoints import Checkpoint, Model, open_checkpoint
-from ema_jax._files.checks import check
+from ema_jax._files.checkpoints import Checkpoint, open_checkpoint
 from ema_jax._files.formats import ORBAX
-from ema_jax._files.layout.branches import Branch
-from ema_jax._files.layout.choosing import with_statistics
-from ema_jax._files.layout.labels import Copy
-from ema_jax._files.planning import plan
-from ema_jax._files.recipe import Request
+from ema_jax._files.labels.branches import MAIN, Branch
+from ema_jax._files.labels.layout import Copy
+from ema_jax._files.metrics import check_histories
+from ema_jax._files.models import Model, view, with_statistics
 from ema_jax._files.runs import run_at
 from ema_jax._files.storage.listing import exists
 from ema_jax._files.storage.locations import Location, PathLike, absolute, location
 from ema_jax._files.stored_averages import (
-    as_read,
+    averaged_model,
+    check_owns_statistics,
     live_arrays,
     masked_paths,
     own_average,
+    with_average,
 )
-from ema_jax._paths import WRAPPER_KEY, PyTree, name_of, some_names
+from ema_jax._paths import WRAPPER_KEY, PyTree, some_names
 from ema_jax._text import warn
 from ema_jax.checkpoint._like import leaves_from_like, restrict_to
 from ema_jax.checkpoint._trees import read_tree
@@ -56,16 +56,17 @@ def load_ema(
     checkpoint = _open_latest(location(path))
     averages = checkpoint.layout.averages
     own = [average for average in averages if average.states]
-    is_a_branch = any(average.name == name for average in averages if not average.states)
+    named = name and checkpoint.layout.root.at(name)
+    is_a_branch = any(average.branch is named for average in averages if not average.states)
     if not own or is_a_branch:
         return _load_branch(checkpoint, like, name, collections)
 
     average = own_average(own, name, check_order)
     if average.weights is None:
         checkpoint, average = _with_its_step(checkpoint, average)
-    if check_order and collections:
-        _check_statistics(average, own)
-    model = _own_model(checkpoint, as_read(average, checkpoint), collections)
+    if check_order and collections and _statistics_of(average):
+        check_owns_statistics(average, checkpoint.layout)
+    model = _own_model(checkpoint, average, collections)
     result = read_tree(model, like)
     if from_like := leaves_from_like(model, like):
         warn(
@@ -79,7 +80,7 @@ def _open_latest(path: Location) -> Checkpoint:
     if not exists(path):
         raise FileNotFoundError(f"There is no folder or file {path}.")
     if run := run_at(path):
-        run.warn(start=max(run.finished))
+        check_histories(list(run.finished.values()))
         path = run.finished[max(run.finished)]
     return open_checkpoint(path)
 
@@ -90,7 +91,10 @@ def _with_its_step(item: Checkpoint, average: Copy) -> tuple[Checkpoint, Copy]:
     if item.stored.format is ORBAX and exists(path.parent / conventions.ORBAX_STEP_FILE):
         step = open_checkpoint(path.parent)
         for each in step.layout.averages:
-            if each.branch.path == (path.name, *average.branch.path):
+            if each.branch.path[1:] == average.branch.path and each.branch.path[0] in (
+                path.name,
+                MAIN,
+            ):
                 return step, each
     return item, average
 
@@ -100,7 +104,7 @@ def _own_model(checkpoint: Checkpoint, average: Copy, collections: bool) -> Mode
     weights = average.weights
     state = average.branch.parent
     assert state is not None
-    counter = next(iter(state.children["ema_step"].arrays.values()))
+    counter = state.children["ema_step"].arrays[0]
     is_nnx = counter.stored_path[-1] == WRAPPER_KEY  # NNX wraps even the step.
     arrays = live_arrays(average, checkpoint)
     if weights is None:
@@ -109,17 +113,17 @@ def _own_model(checkpoint: Checkpoint, average: Copy, collections: bool) -> Mode
             raise ValueError(
                 f"{checkpoint.path} holds no ema_jax.TrainState or model. Drop `collections=True`."
             )
-        arrays = (statistics.arrays if statistics else {}) | average.arrays
+        arrays = (statistics.spelled() if statistics else {}) | average.arrays
     elif collections and weights.key == "params" and not is_nnx:
-        variables = {("params",): weights} | with_statistics(weights)
-        variables.pop((), None)
-        arrays = {(*key, *x): y for key, each in variables.items() for x, y in each.arrays.items()}
+        variables = with_statistics(weights)
+        arrays = {x: y for each in variables for x, y in each.spelled(with_own_key=True).items()}
     elif collections:
-        arrays = weights.arrays
-    model = checkpoint.view({path: array.stored_path for path, array in arrays.items()})
+        arrays = weights.spelled()
+    origins = {key: array.stored_path for key, array in arrays.items()}
+    model = view(checkpoint, origins, [weights or average.branch])
     if weights is None:
         return dataclasses.replace(model, masked=masked_paths(average))
-    return model.replaced(average.stand_ins if collections else average.own_stand_ins)
+    return with_average(model, average, with_statistics=collections)
 
 
 def _statistics_of(average: Copy) -> Branch | None:
@@ -127,27 +131,11 @@ def _statistics_of(average: Copy) -> Branch | None:
     return next((node.children["ema_collections"] for node in holders), None)
 
 
-def _check_statistics(average: Copy, own: list[Copy]) -> None:
-    others = [
-        name_of(each.states[0].names)
-        for each in own
-        if each.branch is not average.branch
-        and not each.is_snapshot
-        and "ema_switch" not in each.branch.path
-    ]
-    if others and _statistics_of(average):
-        raise ValueError(
-            f"The averaged statistics belong to the run's `ema_name`, which may be {others[0]!r}, "
-            f"not {name_of(average.states[0].names)!r}. If so, drop `collections=True` and "
-            "call recompute_batch_stats. If not, pass check_order=False."
-        )
-
-
 def _load_branch(
     checkpoint: Checkpoint, like: PyTree, name: str | None, collections: bool
 ) -> PyTree:
     """An average that other code kept, or a file that is one."""
-    (model,) = check(plan([checkpoint], None, Request(item=name, ema=True))).models
+    model = averaged_model(checkpoint, name)
     is_export = "ema_step" in checkpoint.stored.metadata and any(
         x[0] == "params" for x in model.leaves
     )

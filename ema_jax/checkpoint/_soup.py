@@ -1,25 +1,25 @@
 """The greedy soup of Wortsman et al. 2022 (arXiv 2203.05482)."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
 from ema_jax._arguments import one_number, sign_of_mode
-from ema_jax._files.checkpoints import Model, open_checkpoints
+from ema_jax._files.checkpoints import open_checkpoints
 from ema_jax._files.checks import check
-from ema_jax._files.checks.products import check_products
 from ema_jax._files.dtypes import DType, decoded, dtype_of
 from ema_jax._files.mix.leaves import Indexed, Leaf
 from ema_jax._files.mix.mix import Mix, Source
 from ema_jax._files.mix.slices import Slice, index_of
-from ema_jax._files.planning import plan
+from ema_jax._files.models import Model
+from ema_jax._files.plan import Request
+from ema_jax._files.planning import plan_models
 from ema_jax._files.storage.locations import PathLike
 from ema_jax._paths import Path, PyTree
-from ema_jax.checkpoint._average import listed, request_for_tree
+from ema_jax.checkpoint._average import listed, models_for
 from ema_jax.checkpoint._like import widened_for
 from ema_jax.checkpoint._trees import read_tree, read_trees, wanted_regions
 
@@ -60,11 +60,11 @@ def soup(
     """
     sign = sign_of_mode(mode)
     paths = listed(paths)
-    request = request_for_tree(like, item)
-    # Which of them are summed is not known yet, so this checks that any of them could be.
-    recipe = check(plan(open_checkpoints(paths), [0] * (len(paths) - 1) + [1], request))
-    models = recipe.models
-    dtypes = widened_for(like, recipe.mix).dtypes
+    models = models_for(open_checkpoints(paths), like, item)
+    plan = check(plan_models(models, None, Request(item, may_cast=like is not None)))
+    by_path = {model.checkpoint: model for model in plan.models}  # A run's steps are now in order.
+    models = [by_path[model.checkpoint] for model in models]
+    dtypes = widened_for(like, plan.mix).dtypes
 
     def cost(params: PyTree) -> float:
         return sign * one_number(evaluate(params))
@@ -76,7 +76,7 @@ def soup(
 
     (best, first), *others = ranked
     members = [first]
-    total = _RunningSum(models[first], like)
+    total = _RunningSum(models[first], like, plan.mix.copied)
     for _, index in tqdm(others, "Mixing", disable=None):
         tried = cost(total.mean_with(models[index], dtypes))
         if tried <= best:
@@ -84,8 +84,7 @@ def soup(
             members.append(index)
             total.add(models[index])
     chosen = [models[index] for index in members]
-    mix = Mix(chosen, [[1 / len(chosen)] * len(chosen)], dtypes)
-    check_products(dataclasses.replace(recipe, models=chosen, mix=mix))
+    mix = Mix(chosen, [[1 / len(chosen)] * len(chosen)], dtypes, plan.mix.copied)
     params = next(read_trees(mix, like))
     return Soup(params, [paths[index] for index in members], sign * best)
 
@@ -93,7 +92,8 @@ def soup(
 class _RunningSum:
     """The sum of the members so far. Of a sharded leaf, only this process's shards are touched."""
 
-    def __init__(self, first: Model, like: PyTree) -> None:
+    def __init__(self, first: Model, like: PyTree, copied: Collection[Path]) -> None:
+        self._copied = copied
         self._like = like
         self._count = 0
         self._totals = {
@@ -125,4 +125,8 @@ class _RunningSum:
 
         members = Source(model.path, {path: mean_of(total) for path, total in self._totals.items()})
         share = 1 / (self._count + 1)
-        return next(read_trees(Mix([members, model], [[1 - share, share]], dtypes), self._like))
+        return next(
+            read_trees(
+                Mix([members, model], [[1 - share, share]], dtypes, self._copied), self._like
+            )
+        )

@@ -63,7 +63,7 @@ def read_trees(mix: Mix, like: PyTree) -> Iterator[PyTree]:
     with mix.progress.shown("Reading"):
         mix.run(regions, store)
     mix.check_unchanged()
-    mix.warn_of_divergence()
+    mix.check_not_diverged()
     while rows:  # Each row's arrays are freed once the caller has done with its tree.
         yield _tree(mix, rows.pop(0), like)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ema_jax._files.dtypes import dtype_named
 from ema_jax._files.outputs import FORMAT_NAMES
-from ema_jax._files.recipe import Recipe, Request
+from ema_jax._files.plan import Plan, Request
 from ema_jax._files.write import ALONE, write
 from ema_jax._version import __version__
 
@@ -128,7 +128,7 @@ def _add_output_flags(parser: argparse.ArgumentParser) -> None:
         help="'same' gives a checkpoint that your trainer loads (default: by the output's name)",
     )
     _add_dtype_flag(group)
-    add("--force", action="store_true", help="replace an earlier output folder of ema-jax")
+    add("--force", action="store_true", help="replace any file, or an earlier output folder")
     add("--dry-run", action="store_true", help="check the inputs and show the plan; write nothing")
     _add_leaves_flag(group)
 
@@ -174,7 +174,9 @@ def _add_schedule_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_match_flag(parser: Any) -> None:
-    parser.add_argument("--match", metavar="GLOB", help="only the run's entries with such names")
+    parser.add_argument(
+        "--match", metavar="GLOB", help="only entries with such names; {step} marks the step"
+    )
 
 
 def _add_dtype_flag(parser: Any) -> None:
@@ -194,13 +196,14 @@ def request_from(arguments: argparse.Namespace) -> Request:
     names = "item", "ema", "include", "exclude", "format", "force"
     return Request(
         output=arguments.output or "OUT",
+        may_replace_any_file=given.get("force", False),
         dtype=arguments.dtype and dtype_named(arguments.dtype),
         **{name: given[name] for name in names if name in given},
     )
 
 
-def carry_out(prepare: Callable[[], Recipe], arguments: argparse.Namespace) -> Recipe | None:
-    """Writes, unless it is a dry run. Of a job's processes, the first gets the recipe to report."""
+def carry_out(prepare: Callable[[], Plan], arguments: argparse.Namespace) -> Plan | None:
+    """Writes, unless it is a dry run. Of a job's processes, the first gets the plan to report."""
     job = arguments.coordinator, arguments.processes, arguments.process_id
     given = [value is not None for value in job]
     if any(given) and not (all(given) and arguments.distributed):

@@ -10,7 +10,7 @@ from ema_jax._files.storage.listing import exists
 from ema_jax._files.storage.locations import Location, is_remote, location
 from ema_jax._text import printable, some_of, warn
 from ema_jax.cli.arguments import request_from
-from ema_jax.cli.report import Report, Row, recipe_fields
+from ema_jax.cli.report import Report, Row, plan_fields
 
 _SECONDS_BETWEEN_LOOKS = 1.0
 _SECONDS_ON_A_BUCKET = 10.0
@@ -34,8 +34,8 @@ def run(arguments: argparse.Namespace) -> Report:
         warn(f"Nothing was taken. {no_steps(source, arguments.match)}")
 
     fields: Row = {"groups": [], "files": []}
-    if follower.recipe is not None:
-        fields = recipe_fields(follower.recipe)
+    if follower.plan is not None:
+        fields = plan_fields(follower.plan)
     fields["inputs"] = [
         {"path": str(path), "step": step, "weight": follower.share_of(step)} for path, step in taken
     ]

@@ -8,13 +8,14 @@ import textwrap
 from collections.abc import Iterator
 
 from ema_jax._files import conventions
-from ema_jax._files.checkpoints import Checkpoint, open_checkpoint, unreadable_parts
-from ema_jax._files.checks.models import describe
-from ema_jax._files.metrics import history_doubt
+from ema_jax._files.checkpoints import Checkpoint, open_checkpoint
+from ema_jax._files.labels.files import unreadable_parts
+from ema_jax._files.metrics import check_histories
+from ema_jax._files.models import default_branches
 from ema_jax._files.runs import Run, run_at
 from ema_jax._files.storage.listing import exists
 from ema_jax._files.storage.locations import location
-from ema_jax._files.stored_averages import counter_of, doubts_of
+from ema_jax._files.stored_averages import check_not_schedule_free, counter_of
 from ema_jax._text import printable, warn
 from ema_jax.cli.report import (
     Report,
@@ -58,15 +59,26 @@ def run(arguments: argparse.Namespace) -> Report:
     if record := stored.record():
         fields["record"] = record
         lines += ["", *_record_lines(record)]
+    with _as_a_doubt():
+        check_not_schedule_free(checkpoint)
     for doubt in _doubts(checkpoint):
         warn(doubt)
     return Report(fields, lines)
 
 
+@contextlib.contextmanager
+def _as_a_doubt() -> Iterator[None]:
+    """Shows what another command would refuse."""
+    try:
+        yield
+    except ValueError as error:
+        warn(str(error))
+
+
 def _step_rows(run: Run) -> list[Row]:
-    run.warn()
-    if doubt := history_doubt(list(run.finished.values())):
-        warn(doubt)
+    run.warn_of_gaps()
+    with _as_a_doubt():
+        check_histories(list(run.finished.values()))
     metrics = metrics_of([each.path for each in run.steps])
     return [
         {
@@ -82,13 +94,14 @@ def _step_rows(run: Run) -> list[Row]:
 
 def _facts(checkpoint: Checkpoint) -> Iterator[str]:
     layout = checkpoint.layout
-    if layout.model is None:
+    branches = default_branches(layout)
+    if branches is None:
         yield "An output of one model needs --item, with the path of one of these groups."
     else:
-        taken = " and ".join(map(describe, layout.model.values()))
+        taken = " and ".join(map(str, branches))
         yield f"An output of one model takes {taken}."
     for average in {each.branch: each for each in layout.averages}.values():
-        of = "" if average.weights is None else f", of {describe(average.weights)}"
+        of = "" if average.weights is None else f", of {average.weights}"
         age = f", at step {counter_of(average, 'ema_step', checkpoint)}" if average.states else ""
         yield f"It holds the average {average.name!r}{of}{age}."
     if checkpoint.stored.metadata:
@@ -99,11 +112,10 @@ def _facts(checkpoint: Checkpoint) -> Iterator[str]:
 
 def _doubts(checkpoint: Checkpoint) -> Iterator[str]:
     layout = checkpoint.layout
-    yield from (f"{checkpoint.path} {doubt}" for doubt in layout.doubts)
-    yield from (group.doubt for group in layout.groups if group.doubt)
+    for group in layout.groups:
+        if group.role == "unknown":
+            yield f"{group.branch} {group.why.rule}. Settle it with --include, --exclude or --item."
     for average in layout.averages:
-        if not average.is_snapshot:
-            yield from doubts_of(average, checkpoint)
         for state in average.states:
             if state.misplaced:
                 yield f"If this is a chain, the average is misplaced: {state.misplaced}."
@@ -118,7 +130,9 @@ def _record_lines(record: Row) -> list[str]:
         if key not in ("version", "ema_jax", "inputs", "entries")
     }
     lines = [printable(f"Made by ema-jax {record.get('ema_jax')} from:")]
-    with contextlib.suppress(LookupError, TypeError, AttributeError):  # A later version may differ.
+    with contextlib.suppress(
+        LookupError, TypeError, AttributeError, ValueError
+    ):  # A later version may differ.
         if kept := record.get("follow"):
             steps = f"{kept['first_step']} to {kept['last_step']}"
             lines.append(printable(f"{kept['count']} checkpoints, of steps {steps}. The last is:"))

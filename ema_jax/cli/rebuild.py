@@ -13,14 +13,14 @@ from ema_jax._files.checks import check
 from ema_jax._files.dtypes import dtype_of
 from ema_jax._files.mix.leaves import ArrayType
 from ema_jax._files.mix.mix import Mix
-from ema_jax._files.outputs import output_for
-from ema_jax._files.recipe import Recipe
+from ema_jax._files.outputs import output_for, template_for
+from ema_jax._files.plan import Plan, Row
 from ema_jax._files.storage.locations import Location
 from ema_jax._paths import some_names
 from ema_jax._text import printable
 from ema_jax.cli.arguments import carry_out, request_from
 from ema_jax.cli.horizon import chosen_schedule
-from ema_jax.cli.report import Report, decision_lines, recipe_report, snapshot_fields
+from ema_jax.cli.report import Report, decision_lines, plan_report, snapshot_fields
 from ema_jax.posthoc._folder import VERSION, read_manifest, saved_steps
 from ema_jax.posthoc._rebuild import mix_of, plan_within
 from ema_jax.posthoc._runs import open_run
@@ -34,34 +34,42 @@ def run(arguments: argparse.Namespace) -> Report | None:
     request = request_from(arguments)
     tracked = _all_tracked(arguments.tracked or [])
 
-    def prepare() -> Recipe:
+    def prepare() -> Plan:
         run = open_run(arguments.directory, arguments.step, None, tracked, request, arguments.match)
         target = chosen_schedule(arguments, run.step)
         planned = plan_within(run, target, arguments.max_error)
         mix = mix_of(run, [planned])
         facts = {"step": run.step, "schedule": to_config(target), "error": planned.error}
         summary: dict[str, Any] = {"rebuild": facts | {"tracked": arguments.tracked}}
-        recipe = run.recipe
-        if recipe is None:
+        plan = run.file_plan
+        if plan is None:
             output = output_for(request.output or "", request.format, None, None)
-            recipe = Recipe(request, (), mix, output)
+            table = {
+                path: Row(path, leaf, request.dtype if leaf.dtype.kind == "f" else None)
+                for path, leaf in mix.last.leaves.items()
+            }
+            plan = Plan(request, table, mix, output=output, template=template_for(output, mix.last))
             summary["inputs"] = _snapshots_in(mix)
         metadata = {
             "step": str(run.step),
             "schedule": json.dumps(facts["schedule"]),
             "error": str(planned.error),
         }
-        return check(dataclasses.replace(recipe, mix=mix, metadata=metadata, summary=summary))
+        return check(
+            dataclasses.replace(
+                plan, terms=mix, metadata={**plan.metadata, **metadata}, summary=summary
+            )
+        )
 
-    recipe = carry_out(prepare, arguments)
-    if recipe is None:
+    plan = carry_out(prepare, arguments)
+    if plan is None:
         return None
-    facts = recipe.summary["rebuild"]
-    error = float(recipe.metadata["error"])
+    facts = plan.summary["rebuild"]
+    error = float(plan.metadata["error"])
     target = from_config(facts["schedule"])
     what = f": {target} at step {facts['step']:,}, with an error of {error:.2g}"
-    fields, lines = recipe_report(recipe, arguments, what)
-    if masked := recipe.mix.last.masked:
+    fields, lines = plan_report(plan, arguments, what)
+    if masked := plan.terms.last.masked:
         lines.append(f"The run's mask left out {len(masked)} leaves or subtrees.")
     return Report(fields | facts, lines)
 

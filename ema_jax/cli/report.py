@@ -3,22 +3,19 @@
 import argparse
 import contextlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from ema_jax._files.checkpoints import Checkpoint
-from ema_jax._files.checks.models import describe
 from ema_jax._files.formats.base import Stored
-from ema_jax._files.layout.branches import Branch
-from ema_jax._files.layout.files import label_files
-from ema_jax._files.layout.labels import Group, Reason
+from ema_jax._files.labels.branches import Branch
+from ema_jax._files.labels.files import label_files
+from ema_jax._files.labels.layout import Group, Reason
 from ema_jax._files.metrics import recorded_metrics
 from ema_jax._files.mix.leaves import ArrayType
-from ema_jax._files.outputs import is_model_folder
-from ema_jax._files.recipe import Recipe
+from ema_jax._files.plan import Plan
 from ema_jax._files.storage.bucket import each_of
 from ema_jax._files.storage.locations import Location, is_remote, location
-from ema_jax._files.stored_averages import averages_of, raw_weights_apart
 from ema_jax._paths import Path, common_prefix, name_of
 from ema_jax._text import printable, some_of, table
 
@@ -42,32 +39,30 @@ def to_json(fields: Row) -> str:
 
 def layout_rows(checkpoint: Checkpoint) -> list[Row]:
     """Each group, with what an average of whole checkpoints does with it."""
-    return [
-        _group_row(group, group.arrays, "averaged" if group.averaged else "copied", group.why)
-        for group in checkpoint.layout.groups
-    ]
+
+    def action(group: Group) -> str:
+        if group.role == "unknown":
+            return "refused"
+        return "averaged" if group.is_averaged and group.floats else "copied"
+
+    return [_group_row(x, x.arrays, action(x), x.why) for x in checkpoint.layout.groups]
 
 
-def leaf_actions(recipe: Recipe) -> dict[Path, str]:
+def leaf_actions(plan: Plan) -> dict[Path, str]:
     """What becomes of each stored leaf of the last input."""
-    last = recipe.models[-1]
-    actions = dict.fromkeys(last.checkpoint.stored.leaves, "dropped")
-    if recipe.places is None:
-        places = {last.stand_ins.get(origin, origin): path for origin, path in last.paths.items()}
-    else:
-        places = recipe.places
-        actions |= dict.fromkeys(recipe.result.paths, "copied")
-    for place, path in places.items():
-        actions[place] = "averaged" if recipe.mix.is_summed(path) else "copied"
+    actions = dict.fromkeys(plan.inputs[-1].stored.leaves, "dropped")
+    for path in plan.result.paths:
+        row = plan.table[path]
+        if row.origin is not None:
+            actions[row.origin] = "copied" if row.key is None else "averaged"
     return actions
 
 
-def recipe_rows(recipe: Recipe) -> list[Row]:
+def plan_rows(plan: Plan) -> list[Row]:
     """Each group with its action. Floating leaves that differ from the rest get a row too."""
-    last = recipe.models[-1]
-    actions = leaf_actions(recipe)
-    flags = {last.origin(path): "--exclude" for path in recipe.excluded if path in last.leaves}
-    flags |= {last.origin(path): "--include" for path in recipe.included if path in last.leaves}
+    last = plan.models[-1]
+    actions = leaf_actions(plan)
+    flags = {row.origin: row.flag for row in plan.table.values()}
     rows = []
     for group in last.checkpoint.layout.groups:
         floats = group.floats
@@ -113,20 +108,20 @@ def leaf_rows(leaves: Mapping[Path, ArrayType], actions: Mapping[Path, str]) -> 
     ]
 
 
-def file_rows(stored: Stored, recipe: Recipe | None = None) -> list[Row]:
-    """Each file of a folder and, with a recipe, what becomes of it."""
+def file_rows(stored: Stored, plan: Plan | None = None) -> list[Row]:
+    """Each file of a folder and, with a plan, what becomes of it."""
     rows = []
-    template = recipe and recipe.template
+    template = plan and plan.template
     kept = set(template.all_side_files()) if template else set()
-    actions = leaf_actions(recipe) if recipe else {}
+    actions = leaf_actions(plan) if plan else {}
     parts = {part.name: part for part in stored.walk()}
     for name, role, why in label_files(stored):
         row = {"name": name, "role": role, "why": why.rule, "basis": why.basis}
-        if recipe and name in parts:
+        if plan and name in parts:
             found = {actions[(*parts[name].prefix, *path)] for path in parts[name].stored.leaves}
             # "averaged" sorts first, and then "copied".
             row["action"] = min(found, default="copied" if template else "dropped")
-        elif recipe:
+        elif plan:
             row["action"] = "copied" if name in kept else "dropped"
         rows.append(row)
     return rows
@@ -193,14 +188,14 @@ _HOLDS = {
 }
 
 
-def recipe_report(recipe: Recipe, arguments: argparse.Namespace, what: str) -> Report:
-    """For a recipe that was written, or with `--dry-run` would be. `what` describes its result."""
-    assert recipe.output is not None
+def plan_report(plan: Plan, arguments: argparse.Namespace, what: str) -> Report:
+    """For a plan that was written, or with `--dry-run` would be. `what` describes its result."""
+    assert plan.output is not None
     is_dry = arguments.dry_run
-    lines = [*map(printable, _notes(recipe))]
-    fields: Row = {"output": arguments.output, "format": recipe.output.format.name}
+    lines = [*map(printable, plan.notes)]
+    fields: Row = {"output": arguments.output, "format": plan.output.format.name}
     if is_dry or arguments.json or arguments.leaves:
-        fields |= recipe_fields(recipe, arguments.leaves)
+        fields |= plan_fields(plan, arguments.leaves)
     if is_dry or arguments.leaves:
         paths = [location(row["path"]) for row in fields["inputs"]]
         for row, metrics in zip(fields["inputs"], metrics_of(paths), strict=True):
@@ -211,30 +206,30 @@ def recipe_report(recipe: Recipe, arguments: argparse.Namespace, what: str) -> R
             *decision_lines(fields),
             "",
         ]
-        lines.append(f"The output holds {_HOLDS[recipe.output.holds]}. Format: {fields['format']}")
+        lines.append(f"The output holds {_HOLDS[plan.output.holds]}. Format: {fields['format']}")
     verb = "Would write" if is_dry else "Wrote"
     lines.append(printable(f"{verb} {arguments.output or 'an output'}{what}"))
     return Report(fields, lines)
 
 
-def recipe_fields(recipe: Recipe, with_leaves: bool = False) -> Row:
-    if not recipe.models:
-        folder = recipe.mix.last.path.parent
-        inputs = [{"path": str(folder / x["name"]), **x} for x in recipe.summary["inputs"]]
-        return {"inputs": inputs, **snapshot_fields(recipe.final_mix.types, with_leaves)}
-    stored = recipe.inputs[-1].stored
+def plan_fields(plan: Plan, with_leaves: bool = False) -> Row:
+    if not plan.models:
+        folder = plan.terms.last.path.parent
+        inputs = [{"path": str(folder / x["name"]), **x} for x in plan.summary["inputs"]]
+        return {"inputs": inputs, **snapshot_fields(plan.mix.types, with_leaves)}
+    stored = plan.inputs[-1].stored
     fields = {
-        "inputs": input_rows(recipe),
-        "groups": recipe_rows(recipe),
-        "files": file_rows(stored, recipe),
+        "inputs": input_rows(plan),
+        "groups": plan_rows(plan),
+        "files": file_rows(stored, plan),
     }
     if with_leaves:
-        fields["leaves"] = leaf_rows(stored.leaves, leaf_actions(recipe))
+        fields["leaves"] = leaf_rows(stored.leaves, leaf_actions(plan))
     return fields
 
 
-def input_rows(recipe: Recipe) -> list[Row]:
-    inputs = zip(recipe.models, recipe.steps, recipe.shares, strict=True)
+def input_rows(plan: Plan) -> list[Row]:
+    inputs = zip(plan.models, plan.steps, plan.shares, strict=True)
     return [{"path": str(x.path), "step": step, "weight": share} for x, step, share in inputs]
 
 
@@ -258,30 +253,3 @@ def decision_lines(fields: Row) -> list[str]:
     if fields["files"]:
         lines += ["", files_table(fields["files"])]
     return lines
-
-
-def _notes(recipe: Recipe) -> Iterator[str]:
-    if not recipe.models:
-        return
-    last = recipe.models[-1]
-    request = recipe.request
-    is_bare_file = recipe.output and not recipe.output.path.suffix and not recipe.writes_a_folder
-    if is_bare_file and is_model_folder(last.checkpoint.stored, None):
-        yield f"{request.output} is one file. For a folder with the config, use {request.output}/."
-    averages = recipe.averages[-1:] if request.ema else recipe.averages
-    if recipe.places is not None and (request.ema or request.replaced):
-        weights = last.branches
-        if not weights[0].path:  # The model is all of the checkpoint.
-            weights = [each.weights for each in averages if each.weights] or weights
-        branches = [*weights, *(average.branch for average in averages)]
-        yield f"Replaced {', '.join(dict.fromkeys(map(describe, branches)))}."
-    elif request.ema:
-        yield f"Took the stored average {describe(averages[0].branch)}."
-    elif recipe.places is None and not request.replaced:
-        unused = [
-            x for x in averages_of(last) if last.paths.keys().isdisjoint(x.stand_ins.values())
-        ]
-        if unused:
-            yield f"Took the raw weights. With --ema, {unused[0].name!r} is taken instead."
-        for raw in raw_weights_apart(last):
-            yield f"Took {describe(last.branches[0])}. For the raw weights, use --item {raw.name}."

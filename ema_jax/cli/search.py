@@ -17,8 +17,8 @@ from ema_jax._files.checkpoints import open_checkpoints
 from ema_jax._files.checks import check
 from ema_jax._files.checks.output import check_spares_inputs
 from ema_jax._files.mix.mix import NotFinite
-from ema_jax._files.planning import plan
-from ema_jax._files.recipe import Recipe
+from ema_jax._files.plan import Plan
+from ema_jax._files.planning import plan_average
 from ema_jax._files.scoring import Failure, ScoreLog, Scorer
 from ema_jax._files.search import BASELINE, STORED_AVERAGE, Candidate, explore
 from ema_jax._files.storage.commits import remove, scratch_beside
@@ -30,7 +30,7 @@ from ema_jax._text import printable, warn
 from ema_jax.cli.arguments import request_from
 from ema_jax.cli.average import chosen_steps
 from ema_jax.cli.plots import Plot
-from ema_jax.cli.report import Report, Row, input_rows, recipe_report, rows_table
+from ema_jax.cli.report import Report, Row, input_rows, plan_report, rows_table
 
 
 def run(arguments: argparse.Namespace) -> Report:
@@ -39,12 +39,12 @@ def run(arguments: argparse.Namespace) -> Report:
     search = _Search(arguments)
     if arguments.dry_run:
         what = f", the best of up to {arguments.budget} averages of these"
-        return recipe_report(search.everything, arguments, what)
+        return plan_report(search.everything, arguments, what)
     with _stopping_on_signals():
         with scratch_beside(search.output) as folder:
             search.explore(folder / search.output.name)
         best = search.best()
-        write(lambda: check(search.recipe(best, search.request.output)))
+        write(lambda: check(search.plan(best, search.request.output)))
     if search.plot:
         _draw(search, best, search.plot)
 
@@ -86,7 +86,10 @@ class _Search:
                 f"There is only one checkpoint, {self.inputs[0].path}, and so nothing to search. "
                 "Save more of them, or keep an average beside the run with `ema-jax follow`."
             )
-        self.everything = check(plan(self.inputs, None, self.request, chosen))
+        self.everything = check(
+            plan_average(self.inputs, None, self.request, chosen and list(chosen))
+        )
+        self.inputs = self.everything.inputs
         known = [step for step in self.everything.steps if step is not None]
         rises = len(known) == len(self.inputs) and known == sorted(set(known))
         self.steps = known if rises else list(range(1, len(self.inputs) + 1))
@@ -108,12 +111,17 @@ class _Search:
                     "--log and --plot files of their own, beside the output."
                 )
 
-    def recipe(self, candidate: Candidate, output: PathLike | None) -> Recipe:
+    def plan(self, candidate: Candidate, output: PathLike | None) -> Plan:
         """Not checked, since all the inputs were checked together."""
         ema = self.request.ema or candidate is STORED_AVERAGE
         request = dataclasses.replace(self.request, ema=ema, output=output)
         last = slice(-candidate.length, None)
-        return plan(self.inputs[last], candidate.weights, request, self.everything.steps[last])
+        return plan_average(
+            self.inputs[last],
+            candidate.weights,
+            request,
+            self.steps[last] if self.everything.is_one_run else None,
+        )
 
     def explore(self, path: Location) -> None:
         def loss_of(candidate: Candidate) -> float:
@@ -126,7 +134,7 @@ class _Search:
         if self.request.ema or not self.inputs[-1].layout.averages:
             return False
         try:
-            check(self.recipe(STORED_AVERAGE, self.request.output))
+            check(self.plan(STORED_AVERAGE, self.request.output))
         except ValueError as error:
             if not all(average.is_snapshot for average in self.inputs[-1].layout.averages):
                 warn(f"The stored average is not tried. {error}")
@@ -136,13 +144,13 @@ class _Search:
     def _score(self, candidate: Candidate, path: Location) -> float:
         """NaN for a candidate that failed."""
         named = f"{path}/" if names_a_folder(self._arguments.output) else path
-        recipe = self.recipe(candidate, named)
-        facts = [self._arguments.eval, self._arguments.metric, recipe.identity()]
+        plan = self.plan(candidate, named)
+        facts = [self._arguments.eval, self._arguments.metric, plan.identity()]
         key = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
         score = self._log.scores.get(key)
         if score is None or (candidate is BASELINE and math.isnan(score)):
             try:
-                score = self._evaluate(recipe, path)
+                score = self._evaluate(plan, path)
             except (Failure, NotFinite, Changed) as error:
                 self._fail(candidate, error)
                 return math.nan
@@ -162,11 +170,11 @@ class _Search:
         cause, *stderr = text.splitlines()
         warn(" ".join([f"The candidate {candidate.name!r} failed: {cause}", *stderr[-1:]]))
 
-    def _evaluate(self, recipe: Recipe, path: Location) -> float:
+    def _evaluate(self, plan: Plan, path: Location) -> float:
         try:
             # Its doubts were raised for all the inputs together.
             with warnings.catch_warnings(action="ignore"):
-                write(lambda: recipe)
+                write(lambda: plan)
             return self._scorer.score(path)
         finally:
             remove(path)
@@ -181,7 +189,7 @@ class _Search:
         has_failed = math.isnan(score)
         return {
             "name": candidate.name,
-            "inputs": input_rows(self.recipe(candidate, self.request.output)),
+            "inputs": input_rows(self.plan(candidate, self.request.output)),
             "score": None if has_failed else score,
             "gain": None if has_failed else self.sign * (self.scores[BASELINE] - score) + 0.0,
         }

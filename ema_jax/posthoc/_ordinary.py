@@ -10,19 +10,21 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ema_jax._chains import with_name
-from ema_jax._files.checkpoints import Checkpoint, Model
-from ema_jax._files.layout.labels import Copy
+from ema_jax._files.checkpoints import Checkpoint
+from ema_jax._files.labels.keys import parts_of
+from ema_jax._files.labels.layout import Copy
 from ema_jax._files.mix.mix import Source
+from ema_jax._files.models import Model, default_branches, model_of, one_model
 from ema_jax._files.stored_averages import (
-    all_averages,
-    as_read,
     averages_of,
     counter_of,
     counterparts_of,
     live_arrays,
     own_average,
+    variables_of,
+    with_average,
 )
-from ema_jax._paths import name_of
+from ema_jax._paths import lies_in, name_of
 from ema_jax._text import warn
 from ema_jax.posthoc._fit import Snapshot
 from ema_jax.schedules import Schedule, constant, start_at, to_config
@@ -41,21 +43,28 @@ _Found: TypeAlias = list[tuple[Schedule, int, Source]]
 
 def raw_weights(checkpoint: Checkpoint, item: str | None, tracked: Tracked) -> Model:
     """The branch `item`, or else the weights that the optimizer trained."""
-    if item is None and tracked is not None:  # A file that is taken whole may hold the average too.
-        for average, raw, _ in all_averages(checkpoint):
-            if raw is not None and (not isinstance(tracked, Mapping) or average.name in tracked):
-                return raw
-    return checkpoint.model(item, raw=True)
+    layout = checkpoint.layout
+    if item is None and tracked is not None:  # A tree that is one model may hold the average too.
+        named = [layout.root.at(name) for name in _by_name(tracked) if name]
+        for average in layout.averages:
+            if (
+                average.weights
+                and not average.is_snapshot
+                and (not named or average.branch in named)
+            ):
+                return model_of(checkpoint, variables_of(layout, average.weights))
+    return one_model(checkpoint, item, raw=True)
 
 
 def replaced_copies(raw: Model, tracked: Tracked) -> list[Copy]:
     """The stored averages of the raw weights, and what a loader takes for the weights."""
-    served = raw.checkpoint.layout.model or {}
+    layout = raw.checkpoint.layout
+    served = default_branches(layout) or []
     unnamed = [
         each
-        for each in counterparts_of(raw)
-        if each.name in _by_name(tracked)
-        or any(each.branch.lies_in(x) and not raw.branches[0].lies_in(x) for x in served.values())
+        for each in counterparts_of(raw.branches[0])
+        if any(name and layout.root.at(name) is each.branch for name in _by_name(tracked))
+        or any(each.branch.lies_in(x) and not raw.branches[0].lies_in(x) for x in served)
     ]
     return list({each.name: each for each in [*unnamed, *averages_of(raw)]}.values())
 
@@ -139,7 +148,7 @@ def _foreign_branch(last: Model, name: str | None) -> str | None:
             f"{last.path} holds the averages {paths}. Pass tracked={{path: schedule}}."
         )
     if name is not None:  # `params` stands for `params/params`, where that is all that it holds.
-        paths = [path for path in _copies(last) if f"{path}/".startswith(f"{name.strip('/')}/")]
+        paths = [path for path in _copies(last) if lies_in(parts_of((path,)), parts_of((name,)))]
     if len(paths) == 1:
         return paths[0]
     if name is not None and own:
@@ -151,7 +160,7 @@ def _foreign_branch(last: Model, name: str | None) -> str | None:
 
 
 def _copies(model: Model) -> dict[str, Copy]:
-    return {each.name: each for each in (*counterparts_of(model), *averages_of(model))}
+    return {each.name: each for each in (*counterparts_of(model.branches[0]), *averages_of(model))}
 
 
 def _own_averages(model: Model) -> list[Copy]:
@@ -160,7 +169,7 @@ def _own_averages(model: Model) -> list[Copy]:
         each
         for each in model.checkpoint.layout.averages
         if each.states
-        and (each.weights is None or not model.paths.keys().isdisjoint(each.stand_ins))
+        and (each.weights is None or not model.keys.keys().isdisjoint(each.stand_ins))
     ]
 
 
@@ -250,7 +259,6 @@ def _remembered(schedule: Schedule, since: int, step: int) -> float:
 
 def _source(raw: Model, average: Copy) -> Source:
     """The average by the paths of the raw weights. Statistics are rebuilt from the raw ones."""
-    stored = raw.checkpoint.stored.leaves
-    read = as_read(average, raw.checkpoint).stand_ins
-    pairs = [(x, read[x]) for x in average.own_stand_ins]
-    return Source(raw.path, {raw.paths[x]: stored[copy] for x, copy in pairs if x in raw.paths})
+    leaves = with_average(raw, average, with_statistics=False).leaves
+    keys = [raw.keys[origin] for origin in average.stand_ins if origin in raw.keys]
+    return Source(raw.path, {key: leaves[key] for key in keys})

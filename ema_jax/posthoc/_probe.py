@@ -19,6 +19,7 @@ from ema_jax.posthoc._ordinary import RAW
 from ema_jax.posthoc._runs import Run
 from ema_jax.schedules import Schedule
 
+_EXACT = 1e-3  # Such a fit has every step that its target weighs, so jitter cannot matter.
 _SAMPLED_LEAVES = 16
 _VALUES_PER_LEAF = 4096
 _LARGE = 1 << 22  # Elements. Part of a larger leaf may cost as much to read as all of it.
@@ -65,7 +66,7 @@ class Probe:
     def error(self, fit: Fit, indexes: list[int], solve: Callable[[list[int]], Fit]) -> float:
         """The fit's own error, with the jitter that the sample shows."""
         result = fit.coefficients @ self._offsets
-        if not fit.error or not result.any():
+        if fit.error < _EXACT or not result.any():
             return fit.error
         steps = sorted(set(self._steps))
         every_second = {steps[0], *steps[::-2]}

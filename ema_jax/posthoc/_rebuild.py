@@ -13,7 +13,7 @@ from ema_jax._arguments import positive
 from ema_jax._dtypes import is_averaged, is_narrow
 from ema_jax._files.dtypes import at_least_float32
 from ema_jax._files.mix.mix import Mix, Source
-from ema_jax._files.recipe import Request, variances_in
+from ema_jax._files.plan import Request, variances_in
 from ema_jax._files.storage.locations import PathLike
 from ema_jax._paths import PyTree, prefixes, some_names
 from ema_jax._text import warn
@@ -199,7 +199,8 @@ def mix_of(run: Run, plans: list[Plan]) -> Mix:
 
     dtypes = {path: at_least_float32(leaf.dtype) for path, leaf in sources[-1].leaves.items()}
     variances = variances_in(sources[-1].leaves)
-    return Mix(sources, rows[:, needed], dtypes, (), raw_rows[:, needed], earliest, variances)
+    copied = sources[-1].leaves.keys() - run.file_plan.summed if run.file_plan else ()
+    return Mix(sources, rows[:, needed], dtypes, copied, raw_rows[:, needed], earliest, variances)
 
 
 def _without_negligible(coefficients: list[np.ndarray]) -> np.ndarray:

@@ -11,11 +11,14 @@ from ema_jax._files.checkpoints import open_checkpoints
 from ema_jax._files.checks import check
 from ema_jax._files.dtypes import DType, dtype_of
 from ema_jax._files.mix.mix import Source
-from ema_jax._files.planning import plan
-from ema_jax._files.recipe import Recipe, Request
+from ema_jax._files.models import check_takes_all
+from ema_jax._files.plan import Plan as FilePlan
+from ema_jax._files.plan import Request
+from ema_jax._files.planning import plan_models
 from ema_jax._files.runs import list_run, no_steps
 from ema_jax._files.storage.listing import exists
 from ema_jax._files.storage.locations import Location, PathLike
+from ema_jax._files.stored_averages import check_not_schedule_free
 from ema_jax._paths import PyTree
 from ema_jax.checkpoint._like import restrict_to
 from ema_jax.posthoc import _folder
@@ -30,14 +33,14 @@ class Run(NamedTuple):
     sources: Callable[[Iterable[int]], list[Source]]  # Opens the snapshots at these indexes.
     dtypes: set[DType]  # Of all the stored leaves.
     weights: int  # The number of weights in one snapshot.
-    recipe: Recipe | None = None  # For ordinary checkpoints: how each one's weights are taken.
+    file_plan: FilePlan | None = None  # For ordinary checkpoints: how each one's weights are taken.
     has_gaps: bool = False  # Whether some stored average lacks some of the weights.
     has_foreign: bool = False  # Whether other code kept one of the stored averages.
 
     @property
     def is_ordinary(self) -> bool:
         """Whether these are ordinary checkpoints, and not a Tracker's."""
-        return self.recipe is not None
+        return self.file_plan is not None
 
     @property
     def step(self) -> int:
@@ -60,13 +63,7 @@ def open_run(
         )
     folder = _folder.located(directory)
     if not exists(folder / _folder.MANIFEST):
-        request = dataclasses.replace(
-            request,
-            model_of=lambda each: restrict_to(like, raw_weights(each, request.item, tracked)),
-            replaced=lambda raw: replaced_copies(raw, tracked),
-            may_cast=True,
-        )
-        return _ordinary_run(_checkpoints_by_step(folder, step, match), tracked, request)
+        return _ordinary_run(_checkpoints_by_step(folder, step, match), like, tracked, request)
     if request.item is not None or tracked is not None or match is not None:
         raise ValueError(
             f"{folder} is a Tracker's folder, which needs no `item`, `tracked` or --match. Leave "
@@ -75,12 +72,22 @@ def open_run(
     return _tracker_run(folder, step)
 
 
-def _ordinary_run(paths: dict[int, Location], tracked: Tracked, request: Request) -> Run:
+def _ordinary_run(
+    paths: dict[int, Location], like: PyTree, tracked: Tracked, request: Request
+) -> Run:
+    inputs = open_checkpoints(paths.values())
+    models = [restrict_to(like, raw_weights(each, request.item, tracked)) for each in inputs]
+    if request.item is None:
+        check_not_schedule_free(inputs[-1])
+    if like is None and tracked is None:
+        check_takes_all(models[-1])
     # The coefficients are not known yet, so this checks that any of them could be summed.
     only_the_last = [0] * (len(paths) - 1) + [1]
-    recipe = check(plan(open_checkpoints(paths.values()), only_the_last, request, paths))
+    request = dataclasses.replace(request, may_cast=True)
+    replaced = replaced_copies(models[-1], tracked)
+    file_plan = check(plan_models(models, only_the_last, request, list(paths), replaced=replaced))
     found, has_gaps, has_foreign = snapshots_in(
-        dict(zip(paths, recipe.models, strict=True)), tracked
+        dict(zip(paths, file_plan.models, strict=True)), tracked
     )
     sources = [source for _, source in found]
     return Run(
@@ -88,7 +95,7 @@ def _ordinary_run(paths: dict[int, Location], tracked: Tracked, request: Request
         sources=lambda indexes: [sources[index] for index in indexes],
         dtypes={leaf.dtype for source in sources for leaf in source.leaves.values()},
         weights=sum(leaf.size for leaf in sources[-1].leaves.values()),
-        recipe=recipe,
+        file_plan=file_plan,
         has_gaps=has_gaps,
         has_foreign=has_foreign,
     )
@@ -112,7 +119,7 @@ def _checkpoints_by_step(
             )
         paths[number] = path
     steps = _up_to(last, list(paths), folder)
-    run.warn(until=steps[-1])
+    run.warn_of_gaps(until=steps[-1])
     return {step: paths[step] for step in steps}
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from tqdm import tqdm
 
 from ema_jax._arguments import one_number, positive, sign_of_mode
-from ema_jax._files.recipe import Request
+from ema_jax._files.plan import Request
 from ema_jax._files.storage.locations import PathLike
 from ema_jax._paths import PyTree
 from ema_jax._text import require, table

@@ -37,7 +37,7 @@ def test_fp8_and_complex():
 
 @pytest.mark.parametrize(
     "pattern",
-    ["epoch{0}-loss0.{1}", "step_{0}", "v2-epoch={0}", "loss=0.{1}-step={0}", "epoch{0}-batch{0}0"],
+    ["epoch{0}-loss0.{1}", "step_{0}", "v2-epoch={0}", "step={0}-loss=0.{1}"],
 )
 def test_the_last_of_a_folder_in_numeric_order(tmp_path, pattern):
     for n in (2, 9, 10, 30):

@@ -94,9 +94,10 @@ def test_a_dry_run_gives_each_groups_action(capsys, command, expected):
 
 
 def test_doubts_are_listed_once_wherever_the_decision_is_shown(capsys, doubts):
-    write(lambda n: with_buffer(n, n, n))
+    write(lambda n: with_buffer(n, n, 0))
+    pathlib.Path("step_2").mkdir()
     (doubt,) = printed_json(capsys, *"average . --all --format same -o out".split())["doubts"]
-    assert doubts == [doubt] and "'replay'" in doubts.pop()
+    assert doubts == [doubt] and "step_2 is passed over" in doubts.pop()
     for command in ("inspect .", "average . --all --format same --dry-run"):
         assert main(command.split()) == 0
         assert capsys.readouterr().out.count(doubt) == 1
@@ -119,7 +120,7 @@ def test_files_need_no_jax_and_bfloat16_no_ml_dtypes(gpt2):
 import sys, ema_jax.cli
 for command in sys.argv[1:]:
     assert not ema_jax.cli.main(command.split())
-    assert not {"jax", "flax", "optax", "ema_jax"} & sys.modules.keys()
+    assert not {"jax", "flax", "optax"} & sys.modules.keys()
     assert "orbax" in command or not {"ml_dtypes", "tensorstore"} & sys.modules.keys()
 """
     commands = ["inspect run", "average run --all -o out/", "follow run -o kept --once"]
@@ -182,23 +183,17 @@ def test_force_replaces_our_own_folder_and_no_other(capsys, flags):
 
 
 def test_a_glob_outside_the_one_model_names_the_way_there(tmp_path, capsys):
-    np.savez(tmp_path / "a.npz", **{"params/w": np.ones(2), "step": 1, "log": np.ones(2)})
+    np.savez(tmp_path / "a.npz", **{"params/w": np.ones(2), "step": 1, "log": 0.5})
     assert main(["average", str(tmp_path / "a.npz"), "--exclude=log", "--dry-run"]) == 1
     assert "within the one model that is taken" in capsys.readouterr().err
-
-
-def test_a_forgotten_slash_is_pointed_out(tmp_path, capsys):
-    checkpoint.save(tmp_path / "a/model.safetensors", {"w": np.ones(2)})
-    assert main(["average", str(tmp_path / "a"), "-o", str(tmp_path / "model")]) == 0
-    assert f"For a folder with the config, use {tmp_path}/model/" in capsys.readouterr().out
 
 
 def test_a_run_with_no_flag_is_told_so_once(gpt2, capsys, doubts):
     assert main("average run -o out/".split()) == 1
     assert (capsys.readouterr().err.count("--last"), doubts) == (1, [])
     checkpoint.save("run/model.safetensors", {"w": np.ones(1)})  # The trainer's final model.
-    assert main("average run -o out/".split()) == 0
-    assert "choose some with --last or --all" in doubts.pop()
+    assert main("average run -o out/".split()) == 1
+    assert main("average run/model.safetensors -o out/".split()) == 0
 
 
 def test_force_spares_an_output_that_holds_an_input(capsys):

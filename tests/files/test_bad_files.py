@@ -19,6 +19,7 @@ import pytest
 import tensorstore
 from flax import serialization
 from safetensors import safe_open
+from safetensors.numpy import save_file
 
 from ema_jax import checkpoint, posthoc
 from ema_jax._files.formats import safetensors
@@ -276,3 +277,39 @@ def test_a_link_that_leads_nowhere_is_no_part_of_a_run(target):
     checkpoint.save("run/step_1.safetensors", {"w": np.ones(1)})
     os.symlink(target, "run/latest")
     assert list(checkpoint.steps("run")) == [1]
+
+
+def deep_msgpack(path):
+    path.write_bytes(b"\x81\xa1a" * 300 + b"\x01")
+
+
+def deep_key(path):
+    checkpoint.save(path, {".".join("a" * 5000): np.ones(1)})
+
+
+def deep_hdf5(path):
+    with h5py.File(path, "w") as file:
+        file.create_group("/".join("a" * 1200))["w"] = np.ones(1)
+
+
+@pytest.mark.parametrize("make", [deep_msgpack, deep_key, deep_hdf5])
+def test_nesting_past_the_limit(tmp_path, make):
+    make(tmp_path / "deep")
+    with pytest.raises(ValueError, match="deep is nested past the limit of 100"):
+        checkpoint.load("deep")
+
+
+def test_a_shape_that_no_array_can_have():
+    header = json.dumps({"w": {"dtype": "F32", "shape": [0, 2**70], "data_offsets": [0, 0]}})
+    pathlib.Path("huge").write_bytes(len(header).to_bytes(8, "little") + header.encode())
+    with pytest.raises(ValueError, match="huge"):
+        checkpoint.load("huge")
+
+
+@pytest.mark.parametrize("record", ["[1]", '{"version": 1, "inputs": 3, "entries": [[]]}'])
+def test_a_record_of_the_wrong_types(record):
+    pathlib.Path("out").mkdir()
+    save_file({"w": np.ones(1)}, "out/model.safetensors", {"ema_jax": record})
+    checkpoint.save("a", {"w": np.ones(1)})
+    assert main(["inspect", "out"]) in (0, 1)  # And no traceback.
+    assert main(["average", "a", "-o", "out/", "--force"]) == 1

@@ -189,6 +189,12 @@ def other_kinds_of_bucket():
     for call in (lambda: write("zonal"), lambda: checkpoint.load("gs://bucket/kinds/hollow")):
         with pytest.raises(ValueError, match="zonal bucket, where only single files"):
             call()
+
+    # With customer-managed keys, a listing has no checksums.
+    bucket.objects_under = lambda x: {k: v | {"crc32c": None} for k, v in listing(x).items()}
+    write("keys")
+    checkpoint.write_average("gs://bucket/kinds/folder/", ["w"])
+    assert checkpoint.average(["gs://bucket/kinds/keys", "gs://bucket/kinds/folder"])["w"] == 1
     bucket.objects_under = listing
 
 

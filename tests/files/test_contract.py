@@ -25,7 +25,6 @@ class Run:
         for step, path in enumerate(self.paths, 1):
             library.save(path, step)
         self.weights, self.optimizers = zip(*map(library.load, self.paths), strict=True)
-        self.item = "params" if name == "safetensors" else None  # Such a file is taken whole.
 
     def mean(self, shares):
         return [
@@ -58,8 +57,8 @@ def test_it_is_recognised_by_its_content(run):
 
 
 def test_load_and_average_give_the_weights(run):
-    assert_same_arrays(checkpoint.load(run.paths[0], item=run.item), run.weights[0])
-    mean = checkpoint.average(checkpoint.steps(run.folder), [2, 1, 1], item=run.item)
+    assert_same_arrays(checkpoint.load(run.paths[0]), run.weights[0])
+    mean = checkpoint.average(checkpoint.steps(run.folder), [2, 1, 1])
     assert_same_arrays(mean, run.mean([0.5, 0.25, 0.25]))
 
 
@@ -76,10 +75,9 @@ def test_the_library_loads_the_same_format(run, monkeypatch, piece):
     assert_same_arrays(optimizer, run.optimizers[-1])
 
 
-@pytest.mark.filterwarnings("ignore:.*out of the snapshots' reach")  # They are independent draws.
 def test_rebuild_writes_the_same_format(run, capsys):
     output = f"out{run.library.suffix}"
-    flags = ["--swa=0.67", "--format=same", "-o", output, *(["--item=params"] * bool(run.item))]
+    flags = ["--swa=0.67", "--format=same", "-o", output]
     if run.name in ("eqx", "h5", "keras"):
         del flags[1]  # The suffix is enough.
     assert main(["rebuild", str(run.folder), *flags]) == 0
@@ -94,9 +92,9 @@ def test_rebuild_writes_the_same_format(run, capsys):
 def test_the_other_calls_take_it(run, capsys):
     assert main(["inspect", str(run.folder)]) == 0
     assert "averaged" in capsys.readouterr().out
-    soup = checkpoint.soup(run.paths[1:], lambda _: 0, item=run.item)
+    soup = checkpoint.soup(run.paths[1:], lambda _: 0)
     assert_same_arrays(soup.params, run.mean([0, 0.5, 0.5]))
-    rebuilt = posthoc.rebuild(run.folder, schedules.constant(0), item=run.item).params
+    rebuilt = posthoc.rebuild(run.folder, schedules.constant(0)).params
     assert_same_arrays(rebuilt, [np.float32(x) for x in run.weights[-1]])
 
 

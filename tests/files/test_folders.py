@@ -41,10 +41,11 @@ def test_a_published_folder_is_complete_and_the_same_format_resumes():
 
 def test_one_model_of_a_folder_names_the_others():
     paths = pair(lambda n: everything(n, n) | resume_files(n))
-    with pytest.warns(
-        UserWarning, match="main model is taken, and not '2_Dense', 'model_1', 'second', in"
-    ):
+    for path in paths:
+        checkpoint.save(f"{path}/2_Dense/model.safetensors", {"other": np.ones(3)})
+    with pytest.raises(ValueError, match="leave out '2_Dense'.*item='model'"):
         checkpoint.write_average("out.safetensors", paths)
+    checkpoint.write_average("out.safetensors", paths, item="model")
     assert (
         load_file("out.safetensors")["w"][0]
         == checkpoint.average(paths, item="second")["w"][0]
@@ -125,7 +126,7 @@ def test_a_part_that_cannot_be_read_must_be_the_same_in_all(part):
     paths = pair(lambda n: {"model.safetensors": n, part: pickle.dumps(n)})
     with pytest.raises(ValueError, match=f"{part} differs.*a pickle.*safetensors"):
         checkpoint.write_average("out/", paths)
-    with pytest.warns(UserWarning, match=f"leaves out {part}"):
+    with pytest.raises(ValueError, match=f"leave out '{part}'"):
         checkpoint.write_average("one.safetensors", paths)
     paths = pair(lambda n: {part: pickle.dumps(0)})
     checkpoint.write_average("out/", paths)
@@ -288,10 +289,10 @@ def test_loha_and_lokr_warn_as_lora_does(kind, names, gap):
 
 
 @pytest.mark.parametrize("chosen", [["run", "--last=1"], ["run/checkpoint-3"]])
-@pytest.mark.parametrize("file", ["checkpoint-1/model.safetensors", "checkpoint-3/config.json"])
+@pytest.mark.parametrize("file", ["checkpoint-1/model.safetensors", "checkpoint-3/LICENSE"])
 def test_no_file_of_any_checkpoint_of_the_run_is_written_over(capsys, chosen, file):
     for n in (1, 3):
-        folder(f"run/checkpoint-{n}", {"model.safetensors": n, "config.json": {}})
+        folder(f"run/checkpoint-{n}", {"model.safetensors": n, "LICENSE": "text"})
     before = contents("run")
     assert main(["average", *chosen, "-o", f"run/{file}"]) == 1
     assert (
@@ -373,3 +374,43 @@ def test_every_readable_file_of_a_step_is_averaged(names):
             checkpoint.write_average(f"run/step_{n}/{name}", [f"{n}"])
     assert main(["average", "run", "--all", "--format=same", "-o", "out"]) == 0
     assert [checkpoint.load(f"out/{name}")["w"] for name in names] == [2, 2]
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "adapters.safetensors"])
+def test_a_plain_name_gives_a_folder_that_loads(name):
+    config = "config.json" if name.startswith("model") else "adapter_config.json"
+    paths = pair(lambda n: {name: n, config: "{}"})
+    assert main(["average", *paths, "-o", "out"]) == 0
+    assert contents("out") == {name: 2, config: b"{}"}
+
+
+def test_force_spares_a_file_that_the_user_edited(capsys):
+    paths = pair(lambda n: {"model.safetensors": n, "config.json": {"a": 1}})
+    command = ["average", *paths, "-o", "out/", "--force"]
+    assert main(command) == main(command) == 0
+    pathlib.Path("out/config.json").write_text('{"a": 2}')
+    assert main(command) == 1
+    assert contents("out")["config.json"] == b'{"a": 2}'
+
+
+def test_a_key_that_only_one_config_has_is_no_difference():
+    paths = pair(lambda n: {"model.safetensors": n, "config.json": {"a": 1, f"new_{n}": 1}})
+    assert checkpoint.average(paths)["w"][0] == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("config.json", "[" * 300 + "]" * 300),
+        ("config.json", {"id2label": [1]}),
+        ("tokenizer.json", {"model": 3}),
+        ("tokenizer.json", {"added_tokens": [1]}),
+        ("tokenizer_config.json", {"added_tokens_decoder": {"x": None}}),
+        ("adapter_config.json", {"r": "8"}),
+    ],
+    ids=lambda x: str(x)[:20],
+)
+def test_a_side_file_of_the_wrong_form_is_named(name, content):
+    paths = pair(lambda n: {"model.safetensors": n, name: content if n == 1 else {}})
+    with pytest.raises(ValueError, match=name):
+        checkpoint.write_average("out/", paths)

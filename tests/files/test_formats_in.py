@@ -44,7 +44,7 @@ def own(state):
 LAYOUTS = {
     "ours": saved,
     "own statistics": lambda path, state: saved(path, own(state)),
-    "nested": lambda path, state: saved(path, {"model": own(state), "data": [np.ones(2)]}),
+    "nested": lambda path, state: saved(path, {"model": own(state), "data": [np.ones(2, int)]}),
     "variables": lambda path, state: saved(path, state.variables),
     "one item": lambda path, state: composite(path, state=state),
     "items": lambda path, state: composite(path, **state.variables, opt_state=state.opt_state),
@@ -61,9 +61,8 @@ def test_a_training_state_gives_its_variables(tmp_path, states, layout):
     chex.assert_trees_all_equal(checkpoint.average(["a", "b"]), expected, strict=True)
     item = {"nested": "model/params", "one item": "state/params/"}.get(layout, "params")
     chex.assert_trees_all_equal(checkpoint.average(["a", "b"], item=item), expected["params"])
-    if layout != "safetensors":
-        averaged = checkpoint.average(["a", "b"], like=states[0].params)
-        chex.assert_trees_all_equal(averaged, expected["params"])
+    averaged = checkpoint.average(["a", "b"], like=states[0].params)
+    chex.assert_trees_all_equal(averaged, expected["params"])
     with pytest.raises(ValueError, match="no item 'weights'.*params'"):
         checkpoint.average(["a", "b"], item="weights")
 
@@ -85,7 +84,6 @@ def test_weights_with_no_statistics_come_bare(tmp_path):
             "'model_0', 'model_1'",
         ),
         (lambda path, s: saved(path, {"g": own(s), "d": own(s)}), "'d/params'.*'g/params'"),
-        (lambda path, s: saved(path, {"net": s.params, "adam": s.opt_state[0]}), "'net'"),
         (lambda path, s: saved(path, s.opt_state), "choices"),
     ],
 )
@@ -93,12 +91,6 @@ def test_doubt_lists_the_choices(tmp_path, states, save, choices):
     save(tmp_path / "a", states[0])
     with pytest.raises(ValueError, match=f"unclear.*{choices}"):
         checkpoint.average(["a"])
-
-
-def test_weights_that_are_left_out_are_named(tmp_path, states):
-    saved(tmp_path / "a", {"step": 1, "model": states[0].params, "head": states[0].params})
-    with pytest.warns(UserWarning, match="Only 'model' is taken, and not 'head'"):
-        checkpoint.load("a")
 
 
 def test_nnx_in_and_out(tmp_path):

@@ -1,10 +1,9 @@
 """The rules that label a checkpoint, each with names that should trigger it and look-alikes."""
 
 import inspect
-import warnings
+import pathlib
 
 import chex
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +19,7 @@ from ema_jax.cli import main
 from tests import nnx_models
 from tests.checkpoints import (
     adam,
+    advice,
     contents,
     layer,
     net,
@@ -60,17 +60,13 @@ QUIET = {
         "params": {"master": net(m)},
         "opt_state": adam(n, lambda x: {"master": net(x)}),
     },
-    "a counter and moments in a tuple": lambda m, n: {
-        "0": net(m),
-        "1": {"0": n, "1": net(-n), "2": net(-n)},
-    },
     "a rate that optax injects": lambda m, n: {
         "net": net(m),
         "tx": {"count": n, "hyperparams": {"learning_rate": scalar(n)}},
     },
     "Haiku's state": lambda m, n: {
         "params": net(m),
-        "state": {"norm": {"average": np.full(5, m, "f4"), "scale": scalar(m)}},
+        "state": {"norm": {"average": np.full(5, m, "f4"), "hidden": scalar(m)}},
         "step": n,
     },
     "heads named as moments are": lambda m, n: {
@@ -91,12 +87,24 @@ QUIET = {
         "actor_opt": adam(n),
         "log_alpha": scalar(m),
         "alpha_opt": adam(n, scalar),
-        "best_return": scalar(n),
         "step": n,
     },
-    "an unknown optimizer with a counter": lambda m, n: {
-        "net": net(m),
-        "mine": {"step": n, "buffer": net(-n)},
+    "flax.optim, as score_sde saves it": lambda m, n: {
+        "step": n,
+        "optimizer": {
+            "target": net(m),
+            "state": {"step": n, "param_states": {"dense": {"grad_ema": layer(n)}}},
+        },
+        "params_ema": net(m),
+        "ema_rate": scalar(n),
+    },
+    "PyTorch's pruning and spectral norm": lambda m, n: {
+        "fc.weight_orig": np.full((3, 2), m, "f4"),
+        "fc.weight_mask": np.full((3, 2), n, "f4"),
+        "fc.weight_u": np.full(3, n, "f4"),
+        "fc.weight_v": np.full(2, n, "f4"),
+        "conv.weight_g": np.full(3, m, "f4"),
+        "conv.weight_v": np.full((3, 2), m, "f4"),  # A weight norm's is trained.
     },
     "a loss scale": lambda m, n: {
         "params": net(m),
@@ -163,10 +171,12 @@ NESTINGS = {
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*schedule_free", "ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_every_optimizer_of_optax_is_copied():
-    tested = set()
+    tested, refused = set(), set()
     for name, tx in every_optimizer():
+        if name == "ema":  # Outside a chain, it may as well be an average of the weights.
+            tx = optax.chain(tx)
         shapes = jax.eval_shape(tx.init, net(1))
         state = serialization.to_state_dict(shapes)
 
@@ -178,42 +188,58 @@ def test_every_optimizer_of_optax_is_copied():
             return jax.tree.map(fill, state)
 
         for nesting, nest in NESTINGS.items():
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
+            try:
                 found = same(lambda n, nest=nest: nest(net(n), filled(n)))
-            is_right = jax.tree.all(jax.tree.map(np.array_equal, found, nest(net(2), filled(3))))
-            # optax.ema alone, under no optimizer's name, may as well be an average of the weights.
-            is_doubted = any("may as well average the updates" in str(w.message) for w in caught)
-            assert is_right != is_doubted, (name, nesting)
-            assert is_doubted == (name == "ema" and nesting == "any name")
-            assert nesting in ("a tuple", "any name") or "schedule_free" in name or not caught, (
-                name,
-                nesting,
-            )
+            except ValueError:
+                refused.add((name, nesting))
+                continue
+            expected = nest(net(2), filled(3))
+            assert jax.tree.all(jax.tree.map(np.array_equal, found, expected)), (name, nesting)
         tested.add(name)
     assert len(tested) > 60 and {"lion", "lbfgs", "sam", "muon", "partition", "lookahead"} <= tested
+    assert all("schedule_free" in name for name, _ in refused)
 
 
 @pytest.mark.parametrize("flag", ["--ema", "--item=model_ema"])
-def test_a_dot_in_a_key_makes_no_branch(flag, capsys):
+def test_a_dot_in_a_key_makes_a_branch(flag):
     for n in (1, 3):
         save_file({"model.w": scalar(n), "model_ema.w": scalar(10 * n)}, f"{n}.safetensors")
     command = ["average", "1.safetensors", "3.safetensors", "-o", "out.safetensors"]
-    assert main([*command, flag]) == 1
-    way_out = f"'model_ema.w', makes no branch. Drop {flag.partition('=')[0]}"
-    assert way_out in capsys.readouterr().err
+    assert main([*command, flag]) == 0
+    assert load_file("out.safetensors") == {"w": 20}
     assert main(command) == 0
     assert load_file("out.safetensors") == {"model.w": 2, "model_ema.w": 20}
 
 
+SPELLINGS = {
+    "slashes": "/".join,
+    "dots": ".".join,
+    "keystr": lambda path: jax.tree_util.keystr([*map(jax.tree_util.DictKey, path)]),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("suffix", [".npz", ".safetensors"])
+def test_neither_the_format_nor_the_spelling_changes_the_roles(spelling, suffix):
+    def flat(m, n):
+        tree = {"params": net(m), "opt_state": adam(n), "step": np.array(n)}
+        return {SPELLINGS[spelling](x): y for x, y in traverse_util.flatten_dict(tree).items()}
+
+    paths = [f"step_{n}{suffix}" for n in (1, 3)]
+    for n, path in zip((1, 3), paths, strict=True):
+        np.savez(path, **flat(n, n)) if suffix == ".npz" else save_file(flat(n, n), path)
+    checkpoint.write_average(f"out{suffix}", paths, format="same")
+    found = dict(np.load("out.npz")) if suffix == ".npz" else load_file("out.safetensors")
+    chex.assert_trees_all_equal(found, flat(2, 3))
+    assert [x.flat[0] for x in jax.tree.leaves(checkpoint.average(paths))] == [2] * 4
+
+
 def test_no_optimizer_is_put_into_a_file_of_one_model():
     paths = write(lambda n: {"0": net(n), "1": {"0": {"count": n, "mu": net(-n)}}})
-    with pytest.raises(ValueError, match="unclear where the weights.*choices are: '0'"):
-        checkpoint.average(paths)
+    chex.assert_trees_all_equal(checkpoint.average(paths), net(2))
     for n in (1, 3):
         checkpoint.save(f"{n}.safetensors", {"params": net(n), "g_opt": adam(n)})
-    with pytest.warns(UserWarning, match="'g_opt' in 3.safetensors is training state.*--item"):
-        checkpoint.write_average("out", ["1.safetensors", "3.safetensors"])
+    chex.assert_trees_all_equal(checkpoint.average(["1.safetensors", "3.safetensors"]), net(2))
 
 
 def test_weights_that_are_one_scalar_are_a_model():
@@ -221,12 +247,13 @@ def test_weights_that_are_one_scalar_are_a_model():
     assert checkpoint.average(paths) == 2
 
 
-def test_a_replay_buffer_is_a_doubt_that_a_flag_settles():
+def test_a_replay_buffer_is_refused_unless_the_inputs_share_it():
     def make(n):
         return with_buffer(n, n, n)
 
-    with pytest.warns(UserWarning, match="'replay' lies in a train state.*--include or --exclude"):
-        chex.assert_trees_all_equal(same(make), with_buffer(2, 3, 2))
+    with pytest.raises(ValueError, match="'replay' in step_3 lies in a train state"):
+        same(make)
+    chex.assert_trees_all_equal(same(lambda n: with_buffer(n, n, 7)), with_buffer(2, 3, 7))
     chex.assert_trees_all_equal(same(make, mask=select(exclude="replay")), with_buffer(2, 3, 3))
     chex.assert_trees_all_equal(same(make, include="replay/obs"), with_buffer(2, 3, 2))
     assert same(make, include="replay")["replay"]["max_priority"] == 2
@@ -242,63 +269,35 @@ def test_include_overrules_any_role_and_exclude_wins():
     chex.assert_trees_all_equal(found, {"count": 3, "mu": net(-2), "nu": net(-3)})
 
 
-@pytest.mark.parametrize(
-    ("tree", "message"),
-    [
-        (
-            {"params": net(1), "opt_state": {"slow": net(1.1)}},
-            "'opt_state/slow' is copied.*lies near",
-        ),
-        ({"net": net(1), "g_opt_state": {"flat": np.ones(9)}}, "'g_opt_state' is copied"),
-        ({"params": net(1), "opt_state": {"polyak_average": net(1.1)}}, "is taken for an average"),
-        ({"params": net(1), "opt_state": {"master": np.ones(18)}}, "'opt_state/master' is copied"),
-        ({"params": net(1), "x": {"count": 1, "ema": net(0)}}, "'x/ema'.*average the updates"),
-        ({"params": net(1), "m": net(9), "step": 1}, "'m' mirrors the weights, and is averaged"),
-        ({"params": net(1), "grad_sum": net(9), "step": 1}, "'grad_sum' mirrors the weights"),
-        ({"params": net(1), "state": {"replay": np.ones(9)}, "step": 1}, "'state' lies in a train"),
-        ({"params": net(1), "replay": np.ones(9), "env_steps": 1}, "'replay' lies in a train"),
-        (
-            {"params": net(1), "log_temp": scalar(1), "alpha_opt": adam(1, scalar)},
-            "'log_temp' is copied.*'alpha_opt' may train it",
-        ),
-    ],
-)
-def test_a_guess_says_what_it_did(tree, message):
-    with pytest.warns(UserWarning, match=message):
-        same(lambda n: tree)
+UNKNOWN = {
+    "a replay buffer": lambda n: {"replay": np.full(9, n, "f4"), "env_steps": 1},
+    "a history of losses": lambda n: {"losses": np.full(9, n, "f4"), "step": 1},
+    "hand-written moments": lambda n: {"adam_m": net(n), "step": 1},
+    "summed gradients": lambda n: {"grad_sum": net(n), "step": 1},
+    "a state that is not Haiku's": lambda n: {"state": {"seen": np.full(9, n, "f4")}, "step": 1},
+    "a flat master copy": lambda n: {"opt_state": {"master": np.full(18, n, "f4")}},
+}
 
 
-@pytest.mark.parametrize(("first", "warns"), [("opt_state.0.mu", True), ("opt.decoder", False)])
-def test_moments_among_dotted_keys_are_a_doubt(doubts, first, warns):
-    for n in (1, 3):
-        save_file(
-            dict.fromkeys(["params.w", f"{first}.w"], np.full(2, n, "f4")), f"{n}.safetensors"
-        )
-    assert main("average . --all -o out".split()) == 0
-    assert [f"'{first}.w' may be optimizer state" in text for text in doubts] == [True] * warns
-    doubts.clear()
-    assert main(f"average . --all -o out --exclude {first}.*".split()) == 0
-    assert [x[0] for x in load_file("out").values()] == [3, 2]
+@pytest.mark.parametrize("name", UNKNOWN)
+@pytest.mark.parametrize(("flag", "value"), [("--include", 2), ("--exclude", 3)])
+def test_an_unknown_array_is_refused_with_advice_that_works(capsys, name, flag, value):
+    paths = write(lambda n: {"params": net(n), **UNKNOWN[name](n)})
+    command = ["average", *paths, "--format=same", "-o", "out"]
+    flags = advice(capsys, command, flag)
+    assert not pathlib.Path("out").exists()
+    assert main([*command, *flags]) == 0
+    found = serialization.msgpack_restore(pathlib.Path("out").read_bytes())
+    chex.assert_trees_all_equal(found, {"params": net(2), **UNKNOWN[name](value)})
 
 
-def test_moments_after_an_equinox_model_are_a_doubt():
-    model = eqx.nn.MLP(2, 2, 3, 1, key=jax.random.key(0))
-    eqx.tree_serialise_leaves("twins.eqx", (model, 7, model))
-    checkpoint.write_average("out.eqx", ["twins.eqx"] * 2)
-    state = optax.adam(0.1).init(eqx.filter(model, eqx.is_array))
-    eqx.tree_serialise_leaves("run.eqx", (model, state))
-    with pytest.warns(UserWarning, match="may be optimizer state"):
-        checkpoint.write_average("out.eqx", ["run.eqx"] * 2)
-
-
-@pytest.mark.parametrize(("dtype", "expected"), [(jnp.bfloat16, 20), (np.float32, 2)])
-def test_a_copy_beside_the_weights_is_their_master_only_if_it_is_wider(dtype, expected):
+def test_a_master_copy_beside_the_weights_gets_their_average():
     def make(n):
-        params = jax.tree.map(lambda x: x.astype(dtype), net(n))
-        return {"params": params, "copy": net(n), "ema_params": net(10 * n), "step": n}
+        params = jax.tree.map(lambda x: x.astype(jnp.bfloat16), net(n))
+        return {"params": params, "master": net(n), "ema_params": net(10 * n), "step": n}
 
     assert main(["average", *write(make), "--ema", "--format=same", "-o", "out"]) == 0
-    chex.assert_trees_all_equal(checkpoint.load("out", item="copy"), net(expected))
+    chex.assert_trees_all_equal(checkpoint.load("out", item="master"), net(20))
 
 
 def test_a_buffer_that_is_excluded_is_not_cast():
@@ -311,7 +310,7 @@ def test_a_buffer_that_is_excluded_is_not_cast():
     )
 
 
-def test_optaxs_ema_near_the_weights_is_their_average():
+def test_optaxs_ema_beside_a_model_is_averaged_with_it():
     def make(m, n):
         return {"params": net(m), "shadow": {"count": n, "ema": net(0.75 * m)}}
 
@@ -336,15 +335,14 @@ def test_a_master_copy_follows_its_weights():
     chex.assert_trees_all_equal(found["opt_state"]["master"], net(2 + 2**-10), strict=True)
     found = same(make, mask=select(exclude="params/head"))["opt_state"]["master"]
     chex.assert_trees_all_equal(found, {"dense": layer(2 + 2**-10), "head": layer(3 + 2**-10, 4)})
-    assert main(["average", "step_1", "step_3", "--ema", "--format=same", "-o", "out"]) == 0
-    chex.assert_trees_all_equal(checkpoint.load("out", item="opt_state/master"), net(20))
+    assert main(["average", "step_1", "step_3", "--ema", "--format=same", "-o", "ema"]) == 0
+    chex.assert_trees_all_equal(checkpoint.load("ema", item="opt_state/master"), net(20))
 
 
 @pytest.mark.parametrize(
     "tree",
     [
         {"params": net(1), "opt_state": {"square_average": net(1.1)}},
-        {"params": net(1), "opt_state": {"average": net(0.01)}},
         {"norm": layer(1), "ema_norm": layer(2), "dense": layer(1, 4)},
         {"params": {"norm": layer(1), "ema_norm": layer(2)}, "step": 1},
     ],
@@ -409,20 +407,6 @@ def test_steps_from_before_the_average_was_added(capsys):
     assert same(make, item="params")["params"]["head"]["bias"][0] == 2
 
 
-@pytest.mark.parametrize(
-    ("rate", "average", "warns"), [(1e-3, 9, True), (1e-3, 1.1, False), (0.4, 9, False)]
-)
-def test_an_average_that_is_mostly_its_start(capsys, doubts, rate, average, warns):
-    own = {"ema_step": 13, "ema_rate": scalar(rate), "ema_params": net(average)}
-    (path,) = write(lambda n: {"params": net(1), "opt_state": {"0": own}, "step": 13}, 13)
-    assert main(["average", path, "--ema", "-o", "out"]) == 0
-    for found in (doubts, printed_json(capsys, "inspect", path)["doubts"]):
-        assert [
-            all(x in text for x in ("99%", "start_step=1", "nnx.restart")) for text in found
-        ] == [True] * warns
-    doubts.clear()
-
-
 def test_only_a_files_exact_name_drops_it():
     kept = dict.fromkeys(("sampler.py", "scheduler.json", "optimizer.md", "scaler_1.txt"), "x")
     paths = pair(
@@ -465,9 +449,7 @@ def test_a_cast_and_a_leaf_that_is_wider_than_its_model(format):
         checkpoint.write_average("out", paths, format=format, **options)
         return {key: x.dtype.name for key, x in checkpoint.load("out").items()}
 
-    with pytest.warns(UserWarning, match="'router' is kept wider.*--exclude"):
-        assert set(dtypes(dtype="bfloat16").values()) == {"bfloat16"}
-    found = dtypes(dtype="bfloat16", mask=select("w"))
+    found = dtypes(dtype="bfloat16")
     assert found == {"w": "bfloat16", "router": "float32", "kept": "bfloat16"}
     assert set(dtypes(dtype="float32").values()) == {"float32"}
 
@@ -476,8 +458,9 @@ def test_a_cast_and_a_leaf_that_is_wider_than_its_model(format):
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_run_that_diverged_before_its_first_input(steps, value):
     paths = write(lambda n: {"params": net(value), "step": n}, *steps)
-    with pytest.warns(UserWarning, match="is NaN or infinite in every input.*--until"):
+    with pytest.raises(ValueError, match="is NaN or infinite in every input.*--until"):
         checkpoint.write_average("out", paths, format="same")
+    assert not pathlib.Path("out").exists()
 
 
 def test_a_mask_and_a_few_placeholders_are_no_divergence():

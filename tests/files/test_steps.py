@@ -1,5 +1,6 @@
 import json
 import pathlib
+import pickle
 import shutil
 
 import numpy as np
@@ -10,7 +11,7 @@ from flax.training import checkpoints
 
 from ema_jax import checkpoint
 from ema_jax.cli import main
-from tests.checkpoints import saved
+from tests.checkpoints import advice, printed_json, saved
 
 LOSSES = {2: 5.0, 9: 1.0, 10: float("nan"), 30: 2.0, 31: 7.0}
 
@@ -89,8 +90,9 @@ def test_what_orbax_would_choose(tmp_path):
     saved(tmp_path / "best_99", weights(99))
     saved(tmp_path / "x", weights(99)).rename(tmp_path / "40.orbax-checkpoint-tmp")
     theirs = ocp.path.step.standard_name_format().find_all(tmp_path)
-    with pytest.warns(UserWarning, match=r"best_99 passed over.*--match '\[0-9\]\*'"):
-        steps = list(checkpoint.steps(tmp_path))
+    with pytest.raises(ValueError, match="several series.*--match '{step}'"):
+        checkpoint.steps(tmp_path)
+    steps = list(checkpoint.steps(tmp_path, match="{step}"))
     assert steps == sorted(each.step for each in theirs) == list(LOSSES)
     shutil.rmtree(tmp_path / "best_99")
     with pytest.raises(ValueError, match="is a run.*--last"):
@@ -127,7 +129,6 @@ def test_what_flax_would_choose(tmp_path):
         ("weights.02-0.35 weights.10-0.3", [2, 10]),
         ("m_3_val_loss=9 m_4_val_loss=8.5", [3, 4]),
         ("epoch=0-step=500 epoch=0-step=900 epoch=1-step=1500", [500, 900, 1500]),
-        ("step_1 step_2 avg_last2", [1, 2]),
         ("m_0.35 m_0.4", "unclear"),
         ("loss_3 loss_4", "unclear"),
         ("m_1 m_01", "unclear"),
@@ -135,7 +136,6 @@ def test_what_flax_would_choose(tmp_path):
         ("model-00001-of-00002 model-00002-of-00002", "no index"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*avg_last2.* passed over")
 @pytest.mark.parametrize("suffix", [".safetensors", ".SAFETENSORS"])
 def test_names(names, steps, suffix):
     for name in names.split():
@@ -147,14 +147,6 @@ def test_names(names, steps, suffix):
     else:
         found = [(step, path.stem) for step, path in checkpoint.steps(".").items()]
         assert found == list(zip(steps, names.split(), strict=False))
-
-
-def test_samples_that_a_run_saves_are_no_second_series():
-    for step in (1, 2):
-        checkpoint.save(f"model_{step}.safetensors", weights(step))
-        np.savez(f"samples_{step}.npz", x=np.ones(1))
-    with pytest.warns(UserWarning, match="samples_1.npz, samples_2.npz passed over"):
-        assert [path.suffix for path in checkpoint.steps(".").values()] == [".safetensors"] * 2
 
 
 @pytest.mark.parametrize(("best", "steps"), [(1.0, [9, 30]), (7.0, [2, 31])])
@@ -199,81 +191,79 @@ def test_a_stray_safetensors_file_hides_no_step(tmp_path, capsys):
         np.savez(f"model_{step}.npz", **weights(step))
     assert main(["average", "folders", "--all", "-o", "folders/step_1/mean.safetensors"]) == 1
     assert "lies in one" in capsys.readouterr().err
-    for stray in ("folders/step_1/mean.safetensors", "avg_5.safetensors"):
-        checkpoint.save(stray, weights(9))
-    with pytest.warns(UserWarning, match="avg_5.safetensors passed over"):
-        assert list(checkpoint.steps("folders")) == list(checkpoint.steps(".")) == [1, 2]
+    checkpoint.save("folders/step_1/mean.safetensors", weights(9))
+    checkpoint.write_average("avg_5.safetensors", ["model_1.npz"])
+    assert list(checkpoint.steps("folders")) == list(checkpoint.steps(".")) == [1, 2]
 
 
 @pytest.mark.parametrize(
     ("names", "steps"),
     [
         ("seed0_step100 seed0_step150", [100, 150]),
-        ("step100_tokens0.5B step200_tokens1B", [100, 200]),
-        ("1798301824_100 1798301999_200", [100, 200]),
-        ("2026-12-29_23-59-00_step100 2026-12-30_00-10-00_step200", [100, 200]),
-        ("20261229-2359_step100 20261230-0010_step200", [100, 200]),
-        ("step100_reward=-15 step200_reward=-30", [100, 200]),
-        ("step100_top1=73 step200_top1=71", [100, 200]),
+        ("step100_1798301824 step200_1798301999", [100, 200]),
+        ("step100_2026-12-29_23-59-00 step200_2026-12-30_00-10-00", [100, 200]),
         ("step100_lr0.01 step200_lr0.001", [100, 200]),
         ("step100_loss=3.5 step200_loss=nan", [100, 200]),
-        ("100steps_1epochs 200steps_1epochs", [100, 200]),
         ("meanflow_100 meanflow_200", [100, 200]),
-        ("seed0_step100 seed1_step150", r"several series.*--match 'seed0_step\*'"),
-        ("step100_seed0 step150_seed1", "several series"),
-        ("stage1_step10000 stage2_step2000", "several series"),
-        ("cfg0_step100 cfg1_step150", "several series"),
-        ("lr0.1_step100 lr0.01_step200", "several series"),
-        ("lr1e-3_step100 lr1e-4_step150", "several series"),
         ("step100_lr1e-3 step200_lr1e-4", [100, 200]),
-        ("loss0.5_step100 loss0.4_step200", [100, 200]),
         ("ep1-ba100 ep2-ba200", [100, 200]),
-        ("epoch1_batch100 epoch2_batch200", [100, 200]),
         ("batch32_step100 batch32_step200", [100, 200]),
         ("batch100 batch200", [100, 200]),
-        (
-            "epoch=0-step=0 epoch=0-step=100 epoch=1-step=200 epoch=49-step=5000",
-            [0, 100, 200, 5000],
-        ),
-        ("epoch1_step1 epoch1_step99 epoch2_step100 epoch50_step4999", [1, 99, 100, 4999]),
-        ("step99_batch799 step199_batch1599", [99, 199]),
-        ("pretrain_step100 pretrain_step200 finetune_step50", "several series"),
-        ("meanflow_100 meanflow_200 dit_100 dit_200", "several series"),
-        ("epoch1_step500 epoch2_step100", "unclear"),
-        ("2026-12-30_step100 2026-12-29_step200", "unclear"),
+        ("epoch=0-step=0 epoch=0-step=100 epoch=49-step=5000", [0, 100, 5000]),
     ],
 )
 def test_a_run_differs_only_in_progress_and_metrics(names, steps):
     for name in names.split():
         checkpoint.save(f"{name}.safetensors", weights(1))
-    if isinstance(steps, str):
-        with pytest.raises(ValueError, match=steps):
-            checkpoint.steps(".")
-    else:
-        assert list(checkpoint.steps(".")) == steps
+    assert list(checkpoint.steps(".")) == steps
 
 
 @pytest.mark.parametrize(
-    ("names", "message", "steps"),
+    ("names", "chosen"),
     [
-        ("m_1.npz m_2.npz gpt2.safetensors", "gpt2.safetensors passed over", [1, 2]),
-        ("mean_teacher_1.npz mean_teacher_2.npz t5.safetensors", "t5.safetensors passed", [1, 2]),
-        ("m_3_1500.npz m_4_2000.npz", "differ in several numbers", [1500, 2000]),
-        ("wd0.1_step1.npz wd0.01_step2.npz", "may be a setting of several", [1, 2]),
-        ("batch32_step1.npz batch64_step2.npz", "may be a setting of several", [1, 2]),
-        ("batch32_epoch1.npz batch64_epoch2.npz", "may be a setting of several", [32, 64]),
-        ("epochs10_step100.npz epochs20_step150.npz", "not rise at one pace", [100, 150]),
-        ("step100_epochs10.npz step150_epochs20.npz", "not rise at one pace", [100, 150]),
-        ("steps1000_step100.npz steps2000_step150.npz", "not rise at one pace", [1000, 2000]),
-        ("exp1.npz exp2.npz", "may be separate runs", [1, 2]),
+        ("seed0_step100 seed0_step200 seed1_step150", 2),
+        ("step100_seed0 step200_seed0 step150_seed1", 2),
+        ("wd0.1_step100 wd0.3_step200", 1),
+        ("stage1_step10000 stage2_step2000", 1),
+        ("epoch1_step500 epoch2_step100", 1),
+        ("step100 step200 step100_ema step200_ema", 2),
+        ("checkpoint_900 checkpoint_1000 resumed_checkpoint_1100", 2),
+        ("model_v1.9 model_v1.10", 2),
+        ("m_1 m_2 gpt2", 2),
+        ("exp1 exp2", 2),
     ],
 )
-def test_a_guess_at_the_steps_is_a_doubt_that_match_settles(names, message, steps):
-    for name in names.split():
-        np.savez(name, **weights(1)) if name.endswith("npz") else checkpoint.save(name, weights(1))
-    with pytest.warns(UserWarning, match=f"{message}.*--match"):
-        assert list(checkpoint.steps(".")) == steps
-    assert list(checkpoint.steps(".", match="*.npz")) == steps
+def test_other_names_are_refused_with_a_match_that_picks_one_run(capsys, names, chosen):
+    for n, name in enumerate(names.split()):
+        checkpoint.save(f"run/{name}.safetensors", weights(n))
+    command = "average run --last 1 -o out.safetensors".split()
+    flag, glob = advice(capsys, command, "--match")
+    found = checkpoint.steps("run", match=glob).values()
+    assert [path.stem for path in found] == names.split()[:chosen]
+    assert main([*command, flag, glob]) == 0
+    assert checkpoint.load("out.safetensors")["w"] == chosen - 1
+
+
+def test_match_may_say_where_the_step_is():
+    for name in ("llama-7B-900.r3", "llama-7B-1000.r1"):
+        checkpoint.save(f"{name}.safetensors", weights(1))
+    assert list(checkpoint.steps(".", match="llama-7B-{step}.*")) == [900, 1000]
+
+
+def test_lerobots_steps():
+    for n in (1, 3):
+        step = pathlib.Path(f"run/00{n}000")
+        for part, value in (("pretrained_model", n), ("pretrained_model_ema", 10 * n)):
+            checkpoint.save(step / part / "model.safetensors", weights(value))
+            (step / part / "config.json").write_text("{}")
+        checkpoint.save(step / "training_state/optimizer_state.safetensors", weights(n))
+        (step / "training_state/ema_state.pt").write_bytes(pickle.dumps(n))
+    assert main("average run --all --format same -o same".split()) == 0
+    assert checkpoint.load("same/pretrained_model")["w"] == 2
+    assert checkpoint.load("same/training_state/optimizer_state.safetensors")["w"] == 3
+    for flags, expected in (([], 2), (["--ema"], 20)):
+        assert main(["average", "run", "--all", *flags, "-o", "out.safetensors"]) == 0
+        assert checkpoint.load("out.safetensors")["w"] == expected
 
 
 def test_match_and_from(capsys):
@@ -297,20 +287,18 @@ def test_an_empty_step_is_a_doubt_unless_it_is_the_newest(doubts):
     pathlib.Path("checkpoint-5").mkdir()
     assert list(checkpoint.steps(".")) == [1, 3, 4]
     pathlib.Path("checkpoint-2").mkdir()
-    assert main("average . --last 2 -o out".split()) == 0
+    assert main("average . --last 2 -o two".split()) == 0
     assert not doubts
-    assert main("average . --last 3 -o out".split()) == 0
+    assert main("average . --last 3 -o three".split()) == 0
     assert "checkpoint-2 is passed over, since it holds no weights" in doubts.pop()
 
 
-def test_a_restarted_transformers_run(tmp_path, doubts):
+def test_a_restarted_transformers_run(tmp_path, capsys):
     file = by_trainer(tmp_path) / "checkpoint-31/trainer_state.json"
     file.write_text(file.read_text().replace('"loss": -9', '"loss": -8'))
-    with pytest.warns(UserWarning, match="checkpoint-30 and .*31 are of different runs.*--until"):
-        checkpoint.steps(".")
-    for flag in ("--all", "--last=1"):
-        assert main(["average", ".", flag, "-o", "out"]) == 0
-        assert "loss at step 9 of -9 and of -8" in doubts.pop()
+    for words in (". --all", ". --last=1", "checkpoint-31 checkpoint-30"):
+        assert main(["average", *words.split(), "-o", "out"]) == 1
+        assert "loss at step 9 of -9 and of -8" in capsys.readouterr().err
     assert main("average . --until 30 -o out".split()) == 0
 
 
@@ -330,16 +318,24 @@ def states(**steps):
 
 
 def test_a_recorded_step_that_contradicts_the_names():
-    with pytest.warns(UserWarning, match="records step 900 and step_2 step 20"):
+    with pytest.raises(ValueError, match="records step 900 and step_2 step 20"):
         checkpoint.average(states(step_1=900, step_2=20))
 
 
-def test_the_order_that_was_given_is_kept_with_a_warning():
+def test_listed_steps_of_one_run_go_in_order_each_with_its_weight():
     paths = states(step_100=100, step_80=80, step_90=90)
-    assert checkpoint.average(paths)["w"] == 90  # Here the order changes nothing.
-    with pytest.warns(UserWarning, match="step_90 is last, although step_100 is later"):
-        checkpoint.write_average("out", paths, format="same")
-    assert checkpoint.load("out", item="step") == 90
+    checkpoint.write_average("out", paths, [3, 1, 0], format="same")
+    assert checkpoint.load("out")["w"] == 95
+    assert checkpoint.load("out", item="step") == 100
+
+
+def test_an_averaged_orbax_step_has_no_metrics(tmp_path, capsys):
+    managed(tmp_path / "run")
+    assert main("average run --last 2 --format same -o averaged/31".split()) == 0
+    with ocp.CheckpointManager(tmp_path / "averaged") as manager:
+        assert manager.restore(31, args=ocp.args.StandardRestore(weights(0)))["w"] == 30.5
+        assert not manager.metadata(31).metrics
+    assert printed_json(capsys, "inspect", "averaged")["steps"][0]["metrics"] == {}
 
 
 @pytest.mark.parametrize(
@@ -368,13 +364,8 @@ def test_our_own_outputs_in_a_run_raise_no_doubt(capsys):
     assert ([each["step"] for each in found["steps"]], found["doubts"]) == ([1, 3], [])
 
 
-def test_an_output_that_is_named_as_a_step_is_a_doubt(tmp_path, doubts):
+def test_an_output_that_is_named_as_a_step_is_passed_over():
     for step in (1, 2):
-        checkpoint.save(tmp_path / f"step_{step}.safetensors", {"w": np.float32([step])})
-    assert (
-        main(["average", str(tmp_path), "--all", "-o", str(tmp_path / "step_3.safetensors")]) == 0
-    )
-    assert main(["average", str(tmp_path), "--until=2", "--dry-run"]) == 0
-    assert not doubts
-    assert main(["average", str(tmp_path), "--all", "-o", str(tmp_path / "mean.safetensors")]) == 0
-    assert "step_3.safetensors is taken as a step of the run, but ema-jax made it" in doubts.pop()
+        checkpoint.save(f"step_{step}.safetensors", weights(step))
+    assert main("average . --all -o step_3.safetensors".split()) == 0
+    assert list(checkpoint.steps(".")) == [1, 2]

@@ -1,5 +1,6 @@
 """Finding the average that a checkpoint stores, whoever kept it."""
 
+import json
 import pathlib
 
 import chex
@@ -46,7 +47,6 @@ def adam(n):
     return {"0": {"count": np.array(n), "mu": moment, "nu": moment}}
 
 
-@pytest.mark.filterwarnings("ignore:Only .* is taken")
 @pytest.mark.parametrize("tree", LAYOUTS)
 def test_layouts(tree):
     assert main(["average", stored(tree), "--ema", "-o", "out.safetensors"]) == 0
@@ -134,8 +134,21 @@ def test_what_is_no_average_is_refused(others, message):
 
 def test_optaxs_ema_of_the_weights_is_biased():
     stored({"params": RAW, "step": STEP, "shadow": {"count": STEP, "ema": EMA}})
-    with pytest.warns(UserWarning, match="optax.ema, which starts from zero"):
-        checkpoint.load_ema("c", name="shadow/ema")
+    with pytest.raises(ValueError, match="starts from zero.*bias_correction.*name='shadow/ema'"):
+        checkpoint.load_ema("c")
+    chex.assert_trees_all_equal(checkpoint.load_ema("c", name="shadow/ema"), EMA)
+
+
+def test_ema_keeps_the_statistics_where_there_is_no_step():
+    stored({"params": RAW, "batch_stats": OTHER, "ema_params": EMA})
+    assert main("average c --ema -o out".split()) == 0
+    chex.assert_trees_all_equal(checkpoint.load("out"), {"params": EMA, "batch_stats": OTHER})
+
+
+def test_ema_finds_score_sdes_average():
+    stored({"step": STEP, "optimizer": {"target": RAW, "state": {"step": STEP}}, "params_ema": EMA})
+    chex.assert_trees_all_equal(checkpoint.load_ema("c"), EMA)
+    chex.assert_trees_all_equal(checkpoint.load("c"), RAW)
 
 
 def test_a_file_that_is_the_average():
@@ -164,16 +177,17 @@ def test_tracking_a_foreign_average_cuts_the_error_of_a_rebuild(library):
 
     target = schedules.constant(0.99)
     with pytest.warns(UserWarning, match="reach|error"):
-        untracked = miss(posthoc.rebuild(".", target, item="params").params)
-    for tracked in ({"params_ema": 0.98}, {"params_ema": schedules.constant(0.98)}, 0.98):
+        untracked = miss(posthoc.rebuild(".", target, item="params", max_error=1).params)
+    flat = schedules.constant(0.98)
+    for tracked in ({"params_ema": flat}, flat):
         assert miss(posthoc.rebuild(".", target, tracked=tracked).params) < untracked / 5
-    flags = "--decay=0.99 --flat --tracked=params_ema=0.98 --format=same -o out"
-    assert main(["rebuild", ".", *flags.split()]) == 0
+    flags = "--decay=0.99 --flat --format=same -o out --tracked"
+    assert main(["rebuild", ".", *flags.split(), json.dumps(schedules.to_config(flat))]) == 0
     written = library.read(pathlib.Path("out"))
     chex.assert_trees_all_equal(written["params"], written["params_ema"])
     assert miss(written["params"]) < untracked / 5
     with pytest.raises(ValueError, match=r"no average 'shadow'.*\['params_ema'\]"):
-        posthoc.rebuild(".", target, item="params", tracked={"shadow": 0.98})
+        posthoc.rebuild(".", target, item="params", tracked={"shadow": flat})
 
 
 def scaled(tree, factor):
@@ -218,6 +232,7 @@ def test_an_average_belongs_to_its_own_train_state(tmp_path, as_items, both_have
         ("c", {"params": RAW, "non_ema_params": OTHER, "step": STEP}, []),
         ("resnet_ema_0.999.msgpack", train_state(1, RAW), []),
         ("no_ema.msgpack", RAW, []),
+        ("average.msgpack", RAW, []),
         (
             "c",
             {"g": RAW, "g_ema": EMA, "d": {"w": np.ones(3)}, "g_optimizer": adam(1)},
@@ -254,7 +269,6 @@ def test_an_average_that_fits_two_models(capsys):
     chex.assert_trees_all_equal(Msgpack().read(pathlib.Path("out")), expected)
 
 
-@pytest.mark.filterwarnings("ignore:.*out of the snapshots' reach")
 def test_rebuilding_a_train_state_that_is_one_safetensors_file():
     def state(step, weights, average):
         return train_state(step, scaled(RAW, weights)) | {"ema_params": scaled(RAW, average)}
@@ -262,4 +276,4 @@ def test_rebuilding_a_train_state_that_is_one_safetensors_file():
     for step in (1, 2):
         checkpoint.save(f"step_{step}.safetensors", state(step, step, 100))
     assert main(["rebuild", ".", "--swa=1", "--format=same", "-o", "out"]) == 0
-    chex.assert_trees_all_close(checkpoint.load("out"), state(2, 1.5, 1.5))
+    chex.assert_trees_all_close(checkpoint.load("out", item=""), state(2, 1.5, 1.5))

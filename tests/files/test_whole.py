@@ -11,7 +11,6 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-import safetensors
 from flax import nnx, serialization
 
 import ema_jax
@@ -19,7 +18,7 @@ from ema_jax import checkpoint, posthoc, select
 from ema_jax._files.formats import zarr_writing
 from ema_jax.cli import main
 from tests import nnx_models
-from tests.checkpoints import mean, on_mesh, same, saved, write
+from tests.checkpoints import advice, mean, on_mesh, same, saved, write
 from tests.models import make_state, trained
 
 
@@ -188,39 +187,37 @@ def test_a_dry_run_shows_the_plan_and_writes_nothing(capsys):
     assert sorted(os.listdir()) == ["step_1", "step_3"]
 
 
-@pytest.mark.parametrize("name", ["head", "feature_extractor", "keypoint_head", "data_encoder"])
-def test_a_model_that_is_left_out_is_named(name):
-    paths = write(lambda n: {"state": {"params": w(n), name: w(n), "step": n, "params_ema": w(n)}})
-    with pytest.warns(UserWarning, match=f"'state/params' is taken, and not 'state/{name}', in"):
-        checkpoint.average(paths)
-    with pytest.warns(UserWarning, match=f"not 'state/{name}', 'state/params_ema', in"):
-        checkpoint.write_average("out", paths)
-    checkpoint.write_average("out", paths, item=f"state/{name}")
+def test_one_model_may_leave_out_only_its_mirrors(capsys):
+    state = {"step": 1, "params_ema": w(0), "old": w(0)}
+    assert checkpoint.average(write(lambda n: {"params": w(n), **state}))["w"][0] == 2
+    paths = write(lambda n: {"state": {"params": w(n), "head": {"b": np.ones(3)}, **state}})
+    command = ["average", *paths, "-o", "out"]
+    assert main([*command, *advice(capsys, command, "--item")]) == 0
+    chex.assert_trees_all_equal(checkpoint.load("out"), w(2))
 
 
-def test_schedule_free_warns(tmp_path):
+def test_schedule_free_is_refused(tmp_path):
     tx = optax.contrib.schedule_free_sgd(0.1)
     path = saved(tmp_path / "c", {"params": w(1), "opt_state": tx.init(w(1))})
     for call in (checkpoint.average, lambda x: checkpoint.write_average("out", x, format="same")):
-        with pytest.warns(UserWarning, match="schedule_free_eval_params"):
+        with pytest.raises(ValueError, match="schedule_free_eval_params.*item='params'"):
             call([path])
+    chex.assert_trees_all_equal(checkpoint.average([path], item="params"), w(1))
 
 
 @pytest.mark.parametrize("name", ["x.pt", "x.ckpt", "x.weights.h5", "x.keras", "x.eqx", "x.zarr"])
-def test_a_name_that_promises_another_format_warns(name):
+def test_a_name_that_promises_another_format_is_refused(name):
     for call in (
         lambda: checkpoint.save(name, w(1)),
         lambda: checkpoint.write_average(name, write(w)),
     ):
-        with pytest.warns(UserWarning, match=f"{name} holds safetensors"):
+        with pytest.raises(ValueError, match=f"{name} would hold safetensors"):
             call()
-        with safetensors.safe_open(name, "numpy") as file:
-            assert file.keys() == ["w"]
+        assert not os.path.exists(name)
 
 
 def test_an_explicit_format_wins_over_the_suffix():
-    with pytest.warns(UserWarning, match="x.npz holds msgpack"):
-        checkpoint.write_average("x.npz", write(w), format="msgpack")
+    checkpoint.write_average("x.npz", write(w), format="msgpack")
     assert serialization.msgpack_restore(pathlib.Path("x.npz").read_bytes())["w"][0] == 2
     with pytest.raises(ValueError, match="'keras' takes its layout from the last input"):
         checkpoint.write_average("x.keras", write(w), format="keras")
@@ -242,3 +239,28 @@ def test_every_tensor_that_is_written_is_aligned():
             assert (start + entry["data_offsets"][0]) % np.dtype(
                 sizes.get(key[0], bool)
             ).itemsize == 0
+
+
+def test_a_file_that_is_not_our_output_needs_force(capsys):
+    command = ["average", *write(w), "-o", "out.safetensors"]
+    checkpoint.save("out.safetensors", w(9))
+    assert main(command) == 1
+    assert "--force" in capsys.readouterr().err
+    assert checkpoint.load("out.safetensors")["w"][0] == 9
+    assert main([*command, "--force"]) == main(command) == 0
+    assert checkpoint.load("out.safetensors")["w"][0] == 2
+
+
+def test_a_leaf_that_one_input_lacks_is_refused_with_advice_that_works(capsys):
+    checkpoint.save("base", {"h.0.attn.bias": np.ones(2), **w(1)})
+    checkpoint.save("tuned", w(3))
+    command = "average base tuned -o out".split()
+    assert main([*command, *advice(capsys, command, "--exclude")]) == 0
+    chex.assert_trees_all_equal(checkpoint.load("out"), w(2))
+
+
+def test_swins_table_of_indexes_is_no_quantised_weight():
+    def attention(n):
+        return {"logit_scale": np.float32([n]), "relative_position_index": np.eye(4, dtype="i8")}
+
+    chex.assert_trees_all_equal(checkpoint.average(write(attention)), attention(2))

@@ -22,8 +22,8 @@ from safetensors.numpy import save_file
 from benchmarks.bucket import Emulator, run_beside_emulator
 from ema_jax._files.checkpoints import open_checkpoint
 from ema_jax._files.checks import check
-from ema_jax._files.planning import plan
-from ema_jax._files.recipe import Request
+from ema_jax._files.plan import Request
+from ema_jax._files.planning import plan_average
 from ema_jax._files.storage import bucket
 from ema_jax._files.write import write
 
@@ -178,7 +178,7 @@ def status_of(act):
 def start(storage, source, force):
     request = Request(output=f"{storage.root}/{NAME}/", force=force)
     return storage.start(
-        lambda: write(lambda: check(plan([open_checkpoint(source)], None, request)))
+        lambda: write(lambda: check(plan_average([open_checkpoint(source)], None, request)))
     )
 
 

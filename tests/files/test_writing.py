@@ -3,12 +3,14 @@
 import builtins
 import contextlib
 import errno
+import fcntl
 import io
 import os
 import pathlib
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 
@@ -219,7 +221,7 @@ def test_more_files_than_may_stay_open(monkeypatch, inputs, how):
     if how == "without preadv":
         monkeypatch.delattr(os, "preadv", raising=False)
     assert checkpoint.average(["1", "2"])["w"] == 1.5
-    source = open_checkpoint("1").model()
+    source = open_checkpoint("1").stored
     if how == "in place":
         pathlib.Path("1").write_bytes(pathlib.Path("2").read_bytes())
     else:
@@ -338,3 +340,13 @@ def test_a_terminal_shows_progress_even_while_a_write_only_waits(monkeypatch, in
     monkeypatch.setattr(os, "fsync", flush_slowly)
     checkpoint.write_average(output, ["1", "2"])
     assert "Writing: 100%" in sys.stderr.getvalue()
+
+
+def test_without_locks_one_upload_does_not_clear_anothers_folder(monkeypatch, tmp_path):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with drafts.temporary_folder() as first, drafts.temporary_folder() as second:
+        assert first.is_dir() and second.is_dir()

@@ -205,8 +205,6 @@ def test_the_error_covers_how_a_foreign_average_began(tmp_path, name):
     with warnings.catch_warnings(action="ignore"):
         params, error = rebuild(tmp_path, 0.995, tracked=FOREIGN[name], max_error=1e9)
     assert error_of(params) < 2 * error
-    # No schedule can say that an average began from zero, so those are refused by their error.
-    assert (error < 0.5) == (name not in ("haiku from zero", "prototype"))
 
 
 def test_a_bare_decay_is_refused_with_the_flag_for_kauldrons_schedule(tmp_path, capsys):

@@ -5,53 +5,41 @@ import os
 from collections.abc import Sequence
 
 from ema_jax._files import conventions
-from ema_jax._files.formats import SAFETENSORS, output_of_ours
+from ema_jax._files.formats import SAFETENSORS, is_ours
 from ema_jax._files.formats.base import Stored
-from ema_jax._files.formats.folder import OpenedFolder, is_step_name, main_model_names
-from ema_jax._files.outputs import Output, warn_of_suffix
-from ema_jax._files.recipe import Recipe, entries_of_output
+from ema_jax._files.formats.folder import is_step_name, main_model_names
+from ema_jax._files.outputs import Output
+from ema_jax._files.plan import Plan
 from ema_jax._files.runs import is_numbered, list_run
 from ema_jax._files.storage import bucket
 from ema_jax._files.storage.commits import check_is_free
-from ema_jax._files.storage.listing import Folder, exists, is_folder
+from ema_jax._files.storage.files import File
+from ema_jax._files.storage.listing import Folder, entry_at, exists, is_folder
 from ema_jax._files.storage.locations import Location, absolute, is_remote
 from ema_jax._paths import name_of
 
 
-def check_output(recipe: Recipe, output: Output) -> None:
-    inputs = [checkpoint.stored for checkpoint in recipe.inputs]
+def check_output(plan: Plan, output: Output) -> None:
+    inputs = [checkpoint.stored for checkpoint in plan.inputs]
     check_spares_inputs(output.path, inputs)
     holds_an_input = any(absolute(output.path) in absolute(x.path).parents for x in inputs)
-    if recipe.request.force and holds_an_input:
+    if plan.request.force and holds_an_input:
         raise ValueError(f"The output {output.path} holds an input. Choose another name.")
-    if recipe.writes_a_folder:
-        check_is_free(output.path, is_our_folder if recipe.request.force else None)
+    if plan.writes_a_folder:
+        check_is_free(output.path, plan.may_replace if plan.request.force else None)
     else:
-        _check_is_a_file_name(output, inputs)
+        _check_file(output, plan.request.may_replace_any_file)
     if output.holds == "model" and output.format is not SAFETENSORS:
-        for path, each in recipe.mix.types.items():
+        for path, each in plan.mix.types.items():
             if each.dtype.kind == "V":
                 raise ValueError(
                     f"{output.format.name} cannot hold {name_of(path)!r}, which is {each.dtype}. "
                     "Write safetensors."
                 )
-    recipe.format.check(recipe.result, recipe.template)
+    plan.format.check(plan.result, plan.template)
 
 
-def is_our_folder(folder: Folder) -> bool:
-    """Whether this is an earlier output of ours, to which nothing has been added."""
-    stored = output_of_ours(folder)
-    record = stored and stored.record()
-    if not stored or not record or "entries" not in record:  # A file of ours may lie in any folder.
-        return False
-    if isinstance(stored, OpenedFolder) and (stored.steps or stored.duplicates):
-        return False
-    hidden_folders = folder.entries.keys() - folder.visible.keys() - set(stored.side_files)
-    added = (entries_of_output(stored) | hidden_folders) - set(record["entries"])
-    return all(name in conventions.CLUTTER for name in added)
-
-
-def _check_is_a_file_name(output: Output, inputs: Sequence[Stored]) -> None:
+def _check_file(output: Output, may_replace_any: bool) -> None:
     if output.is_named_a_folder:
         raise ValueError(
             f"The output {output.path}/ names a folder, but {output.format.name} is one file. "
@@ -59,9 +47,12 @@ def _check_is_a_file_name(output: Output, inputs: Sequence[Stored]) -> None:
         )
     if is_folder(output.path):
         raise ValueError(f"The output {output.path} is a folder that exists. Choose another name.")
-    is_named_as_its_input = output.is_whole and output.path.suffix == inputs[-1].path.suffix
-    if not is_named_as_its_input:
-        warn_of_suffix(output.path, output.format)
+    earlier = entry_at(output.path)
+    if isinstance(earlier, File) and earlier.size and not (may_replace_any or is_ours(earlier)):
+        raise ValueError(
+            f"The output {output.path} is a file that exists, and has no record of ema-jax's. "
+            "Choose another name or, to replace it, use --force."
+        )
 
 
 def check_spares_inputs(output: Location, checkpoints: Sequence[Stored]) -> None:

@@ -2,7 +2,8 @@
 
 import itertools
 import re
-from collections.abc import Collection, Iterator, Sequence
+import shlex
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from ema_jax._files import conventions
 from ema_jax._files.dtypes import DType
 from ema_jax._files.mix.leaves import are_equal
 from ema_jax._files.mix.mix import Source
-from ema_jax._files.recipe import Recipe
+from ema_jax._files.plan import Plan
 from ema_jax._files.storage.bucket import each_of
 from ema_jax._files.storage.locations import is_remote
 from ema_jax._paths import Path, name_of
@@ -21,24 +22,38 @@ _PROBES = 64
 _LARGEST_GAP = 0.05
 
 
-def check_products(recipe: Recipe) -> None:
-    _refuse_quantised(recipe.models, recipe.mix.copied)
-    if recipe.request.dtype is not None:
-        _refuse_recasting(recipe.models[-1], recipe.request.dtype)
-    # `rebuild` stands for an average kept in training, which is of an adapter's factors too.
-    is_rebuilt = recipe.request.replaced is not None
-    if is_rebuilt or np.count_nonzero(recipe.shares) > 1:
-        paths = {name_of(x): x for x in recipe.models[-1].leaves if x not in recipe.mix.copied}
-        _refuse_other_alphas(recipe.models, paths)
-        if not is_rebuilt:
-            _warn_of_adapters(recipe.models, np.array(recipe.shares), paths)
+def check_products(plan: Plan) -> None:
+    last = plan.models[-1]
+    # An optimizer's state is copied, however it is packed.
+    keys = [key for key in last.leaves if last.group(key).role != "optimizer"]
+    weights = Source(last.path, {key: last.leaves[key] for key in keys})
+    flags = {last.keys.get(row.origin or ()): row.flag for row in plan.table.values() if row.flag}
+    _refuse_quantised([*plan.models[:-1], weights], plan.summed, flags)
+    if plan.request.dtype is not None:
+        _refuse_recasting(weights, plan.request.dtype)
+    if len(plan.models) > 1:
+        paths = {name_of(key): key for key in keys if key in plan.summed}
+        _refuse_other_alphas(plan.models, paths)
+        if np.count_nonzero(plan.shares) > 1 and plan.terms.sources is plan.models:
+            _warn_of_adapters(plan.models, np.array(plan.shares), paths)
 
 
-def _refuse_quantised(sources: Sequence[Source], copied: Collection[Path]) -> None:
+def _refuse_quantised(
+    sources: Sequence[Source], summed: Collection[Path], flags: Mapping[Path | None, str]
+) -> None:
     """Refuses quantised weights that differ. A frozen base, as under QLoRA, is carried over."""
     *others, last = sources
+    for key, leaf in last.leaves.items():
+        is_opaque = leaf.dtype.kind == "V" and key not in flags
+        for other in others if is_opaque else ():
+            if not are_equal(other.leaves.get(key), leaf):
+                raise ValueError(
+                    f"{name_of(key)!r} is {leaf.dtype}, which can only be copied, and differs "
+                    f"between {other.path} and {last.path}. Dequantise the models first."
+                )
     for path, scales in _quantised(last):
-        if path in copied and last.leaves[path].dtype.is_floating and set(scales) <= set(copied):
+        is_excluded = path in flags and not any(key in summed for key in (path, *scales))
+        if is_excluded or all(flags.get(key) == "--include" for key in scales):
             continue
         # Under one scale, the mean of fp8 values is right. That of integers is never taken.
         dtype = last.leaves[path].dtype
@@ -48,7 +63,8 @@ def _refuse_quantised(sources: Sequence[Source], copied: Collection[Path]) -> No
                 raise ValueError(
                     f"{name_of(path)!r} is quantised, as {dtype} with {name_of(scales[0])!r}, and "
                     f"differs between {other.path} and {last.path}. Dequantise the models first, "
-                    "or their average would be wrong."
+                    "or their average would be wrong. If that is no quantisation's scale, pass "
+                    f"--include {shlex.quote(name_of(scales[0]))}."
                 )
 
 
@@ -76,7 +92,10 @@ def _quantised(source: Source) -> Iterator[tuple[Path, list[Path]]]:
         by_layer.setdefault(_layer_of(name), []).append(path)
     for path, leaf in source.leaves.items():
         is_integer_matrix = leaf.dtype.kind in "iu" and len(leaf.shape) > 1
-        is_packed = leaf.dtype.itemsize == 1 or is_integer_matrix
+        # Wider integers may as well be a table of indexes, as Swin has beside its `logit_scale`.
+        own_key = name_of(path).removeprefix(_layer_of(name_of(path)))
+        is_named_packed = is_integer_matrix and conventions.PACKED_WORDS.search(own_key)
+        is_packed = leaf.dtype.itemsize == 1 or is_named_packed
         if not is_packed or leaf.dtype.kind == "b" or path in scales:
             continue
         place = name_of(path).split("/", 1)[-1]

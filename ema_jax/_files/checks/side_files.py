@@ -1,17 +1,18 @@
 """Comparing the files beside the weights, which say what the weights mean."""
 
+import contextlib
 import json
 import math
 import pathlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ema_jax._files import conventions
-from ema_jax._files.checkpoints import Model, unreadable_parts
 from ema_jax._files.formats.base import Stored
-from ema_jax._files.layout.files import label_by_name
-from ema_jax._files.recipe import Recipe
+from ema_jax._files.labels.files import label_by_name, label_files, unreadable_parts
+from ema_jax._files.models import Model
+from ema_jax._files.plan import Plan
 from ema_jax._files.storage.bucket import each_of
 from ema_jax._files.storage.files import File, Span
 from ema_jax._files.storage.listing import Folder
@@ -23,17 +24,24 @@ _OBJECTS = "adapter_config.json", "tokenizer.json", "tokenizer_config.json"
 _MERGE = "So equal factors have unequal effects. Merge each into its base model, and average those."
 
 
-def compare_side_files(recipe: Recipe) -> None:
+def check_side_files(plan: Plan) -> None:
     """Refuses models whose weights mean different things, and warns of other differences.
 
     Of an item, only the files in its own folder count.
     """
-    models = recipe.models
-    is_item = recipe.request.item is not None
+    models = plan.models
+    is_item = plan.request.item is not None
+    is_whole = plan.output is not None and plan.output.is_whole
+    duplicates = [x.name for x in label_files(plan.inputs[-1].stored) if x.role == "duplicate"]
+    if is_whole and duplicates:
+        warn(
+            f"The output leaves out {', '.join(duplicates)}: in {models[-1].path} these hold the "
+            "weights a second time, and a copy would be the last model, not the average."
+        )
     if len(models) == 1:
         return
-    if recipe.places is not None and not is_item:
-        _refuse_unreadable_parts([each.stored for each in recipe.inputs])
+    if is_whole and not is_item:
+        _refuse_unreadable_parts([each.stored for each in plan.inputs])
     *others, last = each_of(
         lambda model: _side_files(model, is_item), models, overlap=is_remote(models[-1].path)
     )
@@ -44,16 +52,29 @@ def compare_side_files(recipe: Recipe) -> None:
         content = span.read() if spans else b""
         for other in spans:
             if other.size != span.size or other.read() != content:
-                keys = _compare(name, other, span)
+                with _reading(other.file.path, span.file.path):
+                    keys = _compare(name, other, span)
                 if keys:
                     differences.setdefault(name, f"{name} at {keys} ({other.file.path})")
     for model in models[:-1]:
-        _check_stored_scales(model, models[-1])
+        with _reading(model.path, models[-1].path):
+            _check_stored_scales(model, models[-1])
     if differences:
         warn(
             f"The inputs' settings differ from those of {models[-1].path}: "
             f"{'; '.join(differences.values())}. Check that they are checkpoints of one model."
         )
+
+
+@contextlib.contextmanager
+def _reading(first: Location, second: Location) -> Iterator[None]:
+    """Names the files if their settings have other types than their library writes."""
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise ValueError(
+            f"{first} or {second} has a setting of the wrong type ({error}). Restore a copy."
+        ) from None
 
 
 def _side_files(model: Model, is_item: bool) -> dict[str, Span]:
@@ -176,8 +197,8 @@ def _differing_keys(first: Any, second: Any, prefix: str = "") -> list[str]:
         is_same = json.dumps(first) == json.dumps(second) or first == second  # NaN is not itself.
         return [] if is_same else [prefix.rstrip("/")]
     keys = []
-    for key in {**first, **second}:
-        values = [first.get(key), second.get(key)]
+    for key in filter(second.__contains__, first):  # A library's new version may add a key.
+        values = [first[key], second[key]]
         if str(key) in conventions.UNORDERED_KEYS:
             values = [sorted(map(str, x)) if isinstance(x, list) else x for x in values]
         if str(key) not in conventions.BOOKKEEPING_KEYS:

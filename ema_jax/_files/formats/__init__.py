@@ -30,6 +30,14 @@ def output_of_ours(entry: Entry) -> Stored | None:
     return None
 
 
+def is_ours(entry: Entry) -> bool:
+    """Whether it has a record, by a quicker look than `output_of_ours`."""
+    with contextlib.suppress(ValueError, OSError, ImportError):
+        format = format_of(entry)
+        return format is not None and format.has_record(entry)
+    return False
+
+
 def _own_format(entry: Entry) -> Format | None:
     return next((format for format in FORMATS if format.recognises(entry)), None)
 

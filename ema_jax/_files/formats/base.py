@@ -15,7 +15,7 @@ from ema_jax._files.mix.mix import Mix
 from ema_jax._files.mix.slices import Shape, Slice, index_of, whole
 from ema_jax._files.storage.bucket import each_of
 from ema_jax._files.storage.drafts import Draft
-from ema_jax._files.storage.files import File, Span
+from ema_jax._files.storage.files import File, Span, is_too_deep
 from ema_jax._files.storage.listing import Entry
 from ema_jax._files.storage.locations import Location
 from ema_jax._paths import Path, PyTree, nested
@@ -35,7 +35,7 @@ class Format(Protocol):
         suffixes: An output whose name ends in one of these has this format.
         needs_template: Whether it can only be written in the image of an input of its own.
         is_folder: Whether it is a folder, and not a file.
-        is_one_model: Whether it is meant for one model, and so is taken whole.
+        has_wrappers: Whether an array alone under the key `value` is in one of Flax's wrappers.
         has_names: False if the leaves have only their order, and are numbered from 0.
     """
 
@@ -43,7 +43,7 @@ class Format(Protocol):
     suffixes: tuple[str, ...] = ()
     needs_template: bool = False
     is_folder: bool = False
-    is_one_model: bool = False
+    has_wrappers: bool = True
     has_names: bool = True
 
     def recognises(self, entry: Entry) -> bool:
@@ -53,6 +53,10 @@ class Format(Protocol):
     def is_finished(self, entry: Any) -> bool | None:
         """Whether its writer has marked it as whole. None, if there is no sign either way."""
         return None
+
+    def has_record(self, entry: Any) -> bool:
+        """Whether it is an output of ours. Each step of a run is asked, so a quick look is best."""
+        return self.open(entry).record() is not None
 
     def accepts(self, template: "Stored") -> bool:
         """Whether `write` can take its layout from this checkpoint."""
@@ -134,9 +138,9 @@ class Stored:
         """What it was made from, if it is an output of ours."""
         for part in self.walk():
             found = part.stored.read_record()
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(ValueError, RecursionError):
                 found = json.loads(found) if isinstance(found, str | bytes) else found
-            if isinstance(found, dict) and "version" in found:
+            if isinstance(found, dict) and "version" in found and not is_too_deep(found):
                 return found
         return None
 

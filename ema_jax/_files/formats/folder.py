@@ -64,6 +64,18 @@ class FolderOfFormats(Format):
             return False
         return None
 
+    def has_record(self, entry: Folder) -> bool:
+        names = main_model_names(entry)[:1] or [
+            x for x in entry.visible if x not in conventions.RESUME_FILES
+        ]
+        for name in names:  # Each part of an output has the record, so the first will do.
+            inner = entry.entries[name]
+            if format := self._format_of_part(name, inner):
+                return format.has_record(inner)
+            if isinstance(inner, Folder) and self.recognises(inner):
+                return self.has_record(inner)
+        return False
+
     def main_name(self, folder: Folder) -> str | None:
         """The file whose keys lie at the root, if there is one."""
         names = main_model_names(folder)

@@ -24,7 +24,7 @@ from ema_jax._files.storage.archives import (
     write_archive,
 )
 from ema_jax._files.storage.drafts import Draft
-from ema_jax._files.storage.files import File, Span
+from ema_jax._files.storage.files import MAX_DEPTH, File, Span, too_deep
 from ema_jax._files.storage.listing import Entry, exists
 from ema_jax._paths import Path, name_of, path_of
 from ema_jax._text import require
@@ -45,7 +45,7 @@ class KerasWeights(Format):
     name = "h5"
     suffixes = (".weights.h5",)
     needs_template = True  # Keras finds a variable by the groups that it lies in.
-    is_one_model = True
+    has_wrappers = False
 
     def recognises(self, entry: Entry) -> bool:
         return isinstance(entry, File) and entry.head.startswith(_HDF5_MAGIC)
@@ -72,7 +72,7 @@ class KerasModel(Format):
     name = "keras"
     suffixes = (".keras",)
     needs_template = True
-    is_one_model = True
+    has_wrappers = False
 
     def recognises(self, entry: Entry) -> bool:
         return isinstance(entry, File) and _WEIGHTS_MEMBER in member_names(entry)
@@ -133,7 +133,13 @@ def _nodes(root: Any, file: File) -> dict[str, Any]:
     """Every group and dataset, parents first. Refuses whatever leads to another file."""
     h5py = require("h5py", "h5")
     links: dict[str, Any] = {}
-    root.visititems_links(links.__setitem__)
+
+    def note(name: str, link: Any) -> bool | None:
+        links[name] = link
+        return name.count("/") >= MAX_DEPTH or None  # A result ends the walk.
+
+    if root.visititems_links(note):
+        raise too_deep(file.path)
     nodes = {name: root[name] for name, link in links.items() if isinstance(link, h5py.HardLink)}
     for name in links:
         node = nodes.get(name)

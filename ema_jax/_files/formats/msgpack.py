@@ -28,7 +28,7 @@ from ema_jax._files.formats.safetensors import has_header
 from ema_jax._files.mix.leaves import Leaf, leaf_of
 from ema_jax._files.mix.slices import Shape
 from ema_jax._files.storage.drafts import Draft
-from ema_jax._files.storage.files import File, Span, parsing
+from ema_jax._files.storage.files import MAX_DEPTH, File, Span, parsing, too_deep
 from ema_jax._files.storage.listing import Entry
 from ema_jax._paths import Path, nested
 
@@ -74,6 +74,9 @@ class Msgpack(Format):
             return reader.read_map_header() > 0 and isinstance(reader.unpack(), str)
         return False
 
+    def has_record(self, entry: File) -> bool:
+        return False  # It has no place for one.
+
     def open(self, entry: File, *, is_part_of_orbax: bool = False) -> Stored:
         parser = _Parser(entry)
         problem = "not a whole msgpack file of Flax's"
@@ -115,6 +118,8 @@ class _Parser:
         self.has_placeholders = False
 
     def node(self, path: Path) -> Any:
+        if len(path) > MAX_DEPTH:
+            raise too_deep(self._file.path)
         start = self.stream.tell()
         code = self.stream.read(1)
         if not code:

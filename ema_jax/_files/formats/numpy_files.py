@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ema_jax._files.dtypes import BFLOAT16, DType, dtype_of
-from ema_jax._files.formats.base import Format, Result, Stored
+from ema_jax._files.formats.base import RECORD_KEY, Format, Result, Stored
 from ema_jax._files.formats.packed import (
     Segment,
     all_values,
@@ -62,6 +62,9 @@ class Npz(Format):
         length = int.from_bytes(entry.head[_NAME_LENGTH], "little")
         return entry.head[_NAME_START:][:length].endswith(b".npy")
 
+    def has_record(self, entry: File) -> bool:
+        return f'"{RECORD_KEY}":'.encode() in archive_comment(entry)
+
     def open(self, entry: File) -> Stored:
         found = members(entry)
         leaves: dict[Path, Leaf] = {}
@@ -103,7 +106,7 @@ class Equinox(Format):
     name = "eqx"
     suffixes = (".eqx",)
     needs_template = True  # Only an input gives the order of the leaves.
-    is_one_model = True
+    has_wrappers = False
     has_names = False
 
     def recognises(self, entry: Entry) -> bool:

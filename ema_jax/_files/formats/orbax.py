@@ -24,7 +24,7 @@ from ema_jax._files.formats.zarr_reading import (
 from ema_jax._files.formats.zarr_writing import output_info, unfit_for_files, write_arrays
 from ema_jax._files.mix.leaves import Missing
 from ema_jax._files.storage.drafts import Draft
-from ema_jax._files.storage.files import File, Span
+from ema_jax._files.storage.files import MAX_DEPTH, File, Span, too_deep
 from ema_jax._files.storage.listing import Entry, Folder, fingerprint
 from ema_jax._paths import Path, PyTree, flattened, name_of, nested, unwrapped_path
 
@@ -43,6 +43,7 @@ _RESERVED = (
     "array_metadatas",
 )
 _UNNAMED_ITEM = "default"
+METRICS_ITEM = "metrics"
 _HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
 
 _SEQUENCE_KEY = 1
@@ -89,6 +90,9 @@ class Orbax(Format):
 
     def is_finished(self, entry: Folder) -> bool | None:
         return _is_finished(entry)
+
+    def has_record(self, entry: Folder) -> bool:
+        return _has_record(entry)
 
     def open(self, entry: Folder) -> Stored:
         store, files = open_store(entry, "Orbax")
@@ -152,6 +156,9 @@ class OrbaxStep(FolderOfFormats):
     def is_finished(self, entry: Folder) -> bool | None:
         return _is_finished(entry)
 
+    def has_record(self, entry: Folder) -> bool:
+        return _has_record(entry) if entry.file(_STEP_FILE) else super().has_record(entry)
+
     def main_name(self, folder: Folder) -> str | None:
         return _UNNAMED_ITEM if list(_items(folder)) == [_UNNAMED_ITEM] else None
 
@@ -202,9 +209,12 @@ def _described(file: File, store: Store) -> tuple[dict[str, Any], list[_Entry]]:
     content = file.whole.read()
     try:
         description = json.loads(content)
-        return description, [entry(listed) for listed in description["tree_metadata"].values()]
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        entries = [entry(listed) for listed in description["tree_metadata"].values()]
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise store.damaged(f"{_TREE_FILE}: {error!r}") from None
+    if any(len(each.keys) > MAX_DEPTH for each in entries):
+        raise too_deep(file.path)
+    return description, entries
 
 
 def _tree(nodes: Mapping[tuple[str | int, ...], Any]) -> PyTree:
@@ -217,6 +227,11 @@ def _tree(nodes: Mapping[tuple[str | int, ...], Any]) -> PyTree:
     if below and all(isinstance(key, int) for key in below):
         return [_tree(below[index]) if index in below else None for index in range(max(below) + 1)]
     return {str(key): _tree(below[key]) for key in sorted(below, key=str)}
+
+
+def _has_record(folder: Folder) -> bool:
+    file = folder.file(_STEP_FILE) or folder.file(_TREE_FILE)
+    return file is not None and _record_in(file.whole) is not None
 
 
 def _record_in(file: Span) -> Any:
@@ -237,7 +252,14 @@ def _as_output(side_files: Mapping[str, Any], result: Result) -> dict[str, Any]:
     """A template's side files, with our commit file, and the record in any step file."""
     files: dict[str, Any] = {**side_files, **_COMMITTED}
     if _STEP_FILE in files:
-        files[_STEP_FILE] = _with_record(files[_STEP_FILE].json_object(), result.record)
+        step = files[_STEP_FILE].json_object()
+        if step.get("metrics"):  # They were measured on the last input.
+            step["metrics"] = {}
+        if isinstance(step.get("item_handlers"), dict) and "Json" in str(
+            step["item_handlers"].get(METRICS_ITEM)
+        ):
+            del step["item_handlers"][METRICS_ITEM]
+        files[_STEP_FILE] = _with_record(step, result.record)
     return files
 
 

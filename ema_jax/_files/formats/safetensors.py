@@ -20,7 +20,7 @@ from ema_jax._files.mix.leaves import Leaf
 from ema_jax._files.mix.slices import Shape
 from ema_jax._files.storage.bucket import each_of
 from ema_jax._files.storage.drafts import Draft
-from ema_jax._files.storage.files import File, Refusal, Span, parsing
+from ema_jax._files.storage.files import File, Refusal, Span, is_too_deep, parsing
 from ema_jax._files.storage.listing import Entry, Folder
 from ema_jax._paths import Path, name_of, path_of
 
@@ -65,12 +65,21 @@ class Sharded(Stored):
 class Safetensors(Format):
     name = "safetensors"
     suffixes = (".safetensors",)
-    is_one_model = True
+    has_wrappers = False
 
     def recognises(self, entry: Entry) -> bool:
         name = entry.path.name.lower()
         is_index = name.endswith(".json") and not name.endswith(".weights.json")  # That is Keras's.
         return isinstance(entry, File) and (is_index or has_header(entry))
+
+    def has_record(self, entry: File) -> bool:
+        if not has_header(entry):
+            shard = Folder(entry.path.parent).file(min(_read_index(entry)[1].values()))
+            return shard is not None and has_header(shard) and self.has_record(shard)
+        if not entry.head[8:].startswith(f'{{"{_METADATA}":'.encode()):  # We write that first.
+            return False
+        size = min(int.from_bytes(entry.head[:8], "little"), entry.size - 8, _MAX_HEADER)
+        return f'"{RECORD_KEY}":"{{'.encode() in Span(entry, 8, size).read()
 
     def open(self, entry: File) -> Stored:
         return self._open_file(entry) if has_header(entry) else self._open_index(entry)
@@ -153,7 +162,7 @@ def _read_index(file: File) -> tuple[dict[str, Any], dict[str, str]]:
     try:
         index = json.loads(content)
         homes = index.pop("weight_map")
-        if all(pathlib.Path(name).name == name for name in homes.values()):
+        if all(pathlib.Path(x).name == x for x in homes.values()) and not is_too_deep(index):
             return index, homes
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         pass

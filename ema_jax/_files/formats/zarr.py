@@ -54,6 +54,12 @@ class Zarr(Format):
             return None
         return step[2].encode() <= last.head.strip()  # It holds the last step that was finished.
 
+    def has_record(self, entry: Folder) -> bool:
+        folder = entry
+        while not folder.file(METADATA_FILES["zarr"]) and folder.subfolders():
+            folder = next(iter(folder.subfolders().values()))
+        return not folder.file(METADATA_FILES["zarr"]) and super().has_record(entry)  # Version 3.
+
     def open(self, entry: Folder) -> Stored:
         store, files = open_store(entry, "tensorstore")
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,6 @@ from ema_jax._files.dtypes import DType, decoded, dtype_of
 from ema_jax._files.mix.slices import Shape, Slice, fitted, index_of, tiles, whole
 
 _COMPARED_AT_ONCE = 1 << 22  # Elements.
-_SAMPLED_LEAVES = 8
-_SAMPLED_VALUES = 1 << 14
 
 
 @dataclasses.dataclass(slots=True, eq=False)  # A hundred inputs may have millions of leaves.
@@ -120,21 +118,3 @@ def are_equal(first: Leaf | None, second: Leaf) -> bool:
         if one.tobytes() != other.tobytes():
             return False
     return True
-
-
-def relative_distance(pairs: Iterable[tuple[Leaf, Leaf]]) -> float:
-    """Estimates `|others - weights| / |weights|` from a sample of `(other, weights)` pairs."""
-    floating = [pair for pair in pairs if pair[0].dtype.is_floating and pair[1].dtype.is_floating]
-    floating.sort(key=lambda pair: pair[1].size)
-    # A part of a large compressed leaf costs as much to read as all of it.
-    quick = [pair for pair in floating if pair[1].size <= _COMPARED_AT_ONCE] or floating[:1]
-    squared_gap = squared_norm = 0.0
-    for pair in quick[-_SAMPLED_LEAVES:]:
-        other, weights = (leaf.sample(_SAMPLED_VALUES) for leaf in pair)
-        is_finite = np.isfinite(other) & np.isfinite(weights)
-        scale = pair[1].size / max(weights.size, 1)
-        squared_gap += scale * np.sum(abs(other[is_finite] - weights[is_finite]) ** 2)
-        squared_norm += scale * np.sum(abs(weights[is_finite]) ** 2)
-    if not squared_norm:
-        return math.inf if squared_gap else 0.0
-    return math.sqrt(squared_gap / squared_norm)

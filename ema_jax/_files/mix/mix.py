@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import shlex
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -28,7 +29,7 @@ from ema_jax._files.storage.bucket import each_of
 from ema_jax._files.storage.drafts import Share
 from ema_jax._files.storage.locations import Location, is_remote
 from ema_jax._paths import Path, name_of, some_names
-from ema_jax._text import Progress, warn
+from ema_jax._text import Progress
 
 Sink: TypeAlias = Callable[[Path, Slice, list[np.ndarray]], None]  # An array for each row.
 
@@ -69,6 +70,10 @@ class NotFinite(ValueError):
                 "input lacks, as after a diverged run. Leave that checkpoint out."
             )
         super().__init__(message)
+
+
+class Diverged(ValueError):
+    """A leaf is mostly NaN or infinite in every input."""
 
 
 class _Terms(NamedTuple):
@@ -151,16 +156,17 @@ class Mix:
     def is_summed(self, path: Path) -> bool:
         return path not in self.copied and self.types[path].dtype.is_floating
 
-    def warn_of_divergence(self) -> None:
+    def check_not_diverged(self) -> None:
         """Call it after the last `run`. A few such values may be placeholders, but not most."""
         counts: Counter[Path] = Counter()
         for path, count in self.diverged:
             counts[path] += count
         paths = [path for path, count in counts.items() if 2 * count > self.types[path].size]
         if paths:
-            warn(
-                f"{some_names(paths)} is NaN or infinite in every input, and so in the average, as "
-                "after a diverged run. Choose earlier checkpoints, as with --until."
+            raise Diverged(
+                f"{some_names(paths)} is NaN or infinite in every input, as after a diverged run. "
+                "Choose earlier checkpoints, as with --until. If it is a placeholder, copy it with "
+                f"--exclude {shlex.quote(name_of(paths[0]))} or `mask=`."
             )
 
     def check_unchanged(self) -> None:

@@ -14,8 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from ema_jax._files.storage.locations import Location, PathLike
+from ema_jax._text import require
 
 IN_FLIGHT = 48  # Requests. Each waits tens of milliseconds for its first byte, using no core.
+_OLDEST_GCSFS = 2025, 10
 REQUESTER_PAYS = "Set FSSPEC_GS_REQUESTER_PAYS to the project that pays."
 
 Item = TypeVar("Item")
@@ -32,6 +34,12 @@ def _filesystem(_process: int) -> Any:
     # The shared instance keeps its listings for ever, and so misses what a trainer writes:
     # https://filesystem-spec.readthedocs.io/en/latest/features.html#listings-caching
     fsspec = importlib.import_module("fsspec")
+    version = require("gcsfs", "gcs").__version__
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_GCSFS:
+        raise ImportError(
+            f"gcsfs {version} lists a folder's siblings as its files. Upgrade it: "
+            'pip install "gcsfs>=2025.10"'
+        )
     logging.getLogger("gcsfs").addHandler(logging.NullHandler())  # It logs the errors it raises.
     options = {}
     if project := os.environ.get("FSSPEC_GS_REQUESTER_PAYS"):

@@ -351,7 +351,14 @@ def _delete_objects(files: Mapping[str, File]) -> None:
 
 
 def _checksums(files: Mapping[str, File]) -> dict[str, object]:
-    return {name: (file.size, _as_object(file).checksum) for name, file in files.items()}
+    def checksum(file: File) -> object:
+        # With customer-managed keys a listing has no checksums, and each must be asked for.
+        with contextlib.suppress(FileNotFoundError):
+            return _as_object(file).checksum or bucket.details(file.path).get("crc32c")
+
+    is_listed = all(_as_object(file).checksum for file in files.values())
+    checksums = each_of(checksum, files.values(), overlap=not is_listed)
+    return {name: (files[name].size, x) for name, x in zip(files, checksums, strict=True)}
 
 
 def _as_object(file: File) -> BucketFile:

@@ -137,11 +137,14 @@ def drafts_of(target: Location) -> list[Location]:
 
 
 @contextlib.contextmanager
-def local_draft(target: pathlib.Path) -> Iterator[pathlib.Path]:
-    """Gives a new hidden folder beside the target, and removes it afterwards."""
+def local_draft(target: pathlib.Path, *, has_many_writers: bool = False) -> Iterator[pathlib.Path]:
+    """Gives a new hidden folder beside the target, and removes it afterwards.
+
+    Where there are no locks, other drafts count as dead, unless the target `has_many_writers`.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
     for other in drafts_of(target):
-        _clear_if_dead(pathlib.Path(other), target)
+        _clear_if_dead(pathlib.Path(other), target, needs_lock=has_many_writers)
     with _naming_errors(target):
         folder, lock = _new_locked_folder(target)
         try:
@@ -159,12 +162,18 @@ def local_draft(target: pathlib.Path) -> Iterator[pathlib.Path]:
 def temporary_folder() -> Iterator[pathlib.Path]:
     """A folder in TMPDIR, which the next one clears if its process is killed."""
     owner = os.getuid() if hasattr(os, "getuid") else ""
-    with local_draft(pathlib.Path(tempfile.gettempdir(), f"uploads{owner}")) as folder:
+    target = pathlib.Path(tempfile.gettempdir(), f"uploads{owner}")
+    with local_draft(target, has_many_writers=True) as folder:
         (folder / "files").mkdir(0o700)  # Other users share TMPDIR.
         yield folder / "files"
+        if not (folder / LOCK_FILE).exists():
+            raise OSError(
+                f"{folder} was removed while it was in use, as by a host that shares TMPDIR but "
+                "not its locks. Set TMPDIR to a local folder, and try again."
+            )
 
 
-def take_lock(path: pathlib.Path) -> BinaryIO | None:
+def take_lock(path: pathlib.Path, *, needs_lock: bool = False) -> BinaryIO | None:
     """Opens and locks a file, unless a living process has locked it."""
     handle = open(path, "ab")  # noqa: SIM115
     if sys.platform != "win32":  # There, a folder with an open file cannot be renamed or removed.
@@ -174,7 +183,9 @@ def take_lock(path: pathlib.Path) -> BinaryIO | None:
             handle.close()
             return None
         except OSError:  # This filesystem has no locks. See `check_not_cleared`.
-            pass
+            if needs_lock:
+                handle.close()
+                return None
     return handle
 
 
@@ -199,9 +210,9 @@ def _new_locked_folder(target: pathlib.Path) -> tuple[pathlib.Path, BinaryIO]:
                 lock.close()
 
 
-def _clear_if_dead(folder: pathlib.Path, target: pathlib.Path) -> None:
+def _clear_if_dead(folder: pathlib.Path, target: pathlib.Path, needs_lock: bool) -> None:
     with contextlib.suppress(OSError):  # Its writer has just finished, or it is another user's.
-        lock = take_lock(folder / LOCK_FILE)
+        lock = take_lock(folder / LOCK_FILE, needs_lock=needs_lock)
         if lock is None:
             return
         # It is renamed first, so that a writer that does live can never commit a part of it.

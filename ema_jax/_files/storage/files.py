@@ -14,6 +14,7 @@ from ema_jax._files.storage import bucket
 from ema_jax._files.storage.bucket import each_of
 from ema_jax._files.storage.locations import Location
 
+MAX_DEPTH = 100  # Of any tree: keys, groups, and the values of a JSON file.
 _HEAD = 512  # The bytes that tell a file's format.
 COPY_BLOCK = 1 << 21  # Bytes that are copied at a time.
 _BUCKET_HEAD = 1 << 16  # Kept from the first request, since it holds most files' whole header.
@@ -66,6 +67,19 @@ class Changed(Refusal):
             f"{path} was replaced or removed while it was read, as by a run that is still "
             "training. Try again, or copy the checkpoint first."
         )
+
+
+def too_deep(where: object) -> Refusal:
+    return Refusal(f"{where} is nested past the limit of {MAX_DEPTH} levels. Save it flatter.")
+
+
+def is_too_deep(content: Any) -> bool:
+    """Whether parsed JSON is nested past the limit."""
+    level = [[content]]
+    for _ in range(MAX_DEPTH):
+        values = (y for x in level for y in (x.values() if isinstance(x, dict) else x))
+        level = [value for value in values if isinstance(value, dict | list)]
+    return bool(level)
 
 
 @contextlib.contextmanager
@@ -213,7 +227,8 @@ class BucketFile(File):
 
 
 def _version(details: Mapping[str, Any]) -> object:
-    return details.get("generation"), details.get("crc32c")
+    # Not the checksum too: with customer-managed keys, a listing has none.
+    return details.get("generation") or details.get("crc32c")
 
 
 class Span(NamedTuple):
@@ -243,7 +258,10 @@ class Span(NamedTuple):
 
     def json(self) -> Any:
         with parsing(self.file.path):
-            return json.loads(self.read())
+            content = json.loads(self.read())
+        if is_too_deep(content):
+            raise too_deep(self.file.path)
+        return content
 
     def json_object(self) -> dict[str, Any]:
         content = self.json()

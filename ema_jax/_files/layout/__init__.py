@@ -1,1 +1,0 @@
-"""What a checkpoint holds: which leaves and files are what, and why."""
