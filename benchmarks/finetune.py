@@ -186,11 +186,17 @@ class Run:
 
         return run_once(self.folder / "train.json", stage)
 
-    def validate(self) -> Result:
-        return run_once(
-            self.folder / "validation.json",
-            lambda: score(self.work, self.last_checkpoint, "validation"),
-        )
+    def shipped(self, ema_jax: Sequence[str]) -> pathlib.Path:
+        """What this side gives with no more evaluations: `follow`'s average, or the decay's end."""
+        if self.schedule == LINEAR:
+            return self.last_checkpoint
+        self.follow(ema_jax)
+        return self.folder / "kept" / self.last_checkpoint.name
+
+    def validate(self, ema_jax: Sequence[str] = ()) -> Result:
+        model = self.shipped(ema_jax)
+        path = self.folder / "validation.json"
+        return run_once(path, lambda: score(self.work, model, "validation"))
 
     def test(self, model: pathlib.Path) -> float:
         name = model.relative_to(self.folder).parts[0]
@@ -217,14 +223,15 @@ class Run:
         return run_once(self.folder / "follow.json", stage)
 
 
-def tune(work: pathlib.Path, schedule: str) -> list[Run]:
+def tune(work: pathlib.Path, schedule: str, ema_jax: Sequence[str]) -> list[Run]:
     """Doubles and halves the rate until the best has a worse one on each side. Best comes first.
 
-    A run is judged by its last checkpoint, so the constant rate is not chosen to suit an average.
+    A run is judged by what it would ship. By its last checkpoint, a constant rate comes out so low
+    that there is nothing to average.
     """
 
     def validation_loss(run: Run) -> float:
-        loss = run.validate()["loss"]
+        loss = run.validate(ema_jax)["loss"]
         return math.inf if math.isnan(loss) else loss
 
     runs = []
@@ -306,10 +313,9 @@ def print_costs(
         total = sum(run.train()["cpu_seconds"] + run.validate()["cpu_seconds"] for run in tried)
         count = len(tried)
         rows.append((f"{schedule}, tuning the rate", count, count * STEPS, count, f"{total:.0f}"))
-    if searches:
-        evaluations = statistics.mean(len(search["candidates"]) for search in searches)
-        rows.append(("`search`, after the run", 0, 0, f"{evaluations:.3g}", mean_seconds(searches)))
-        rows.append(("`follow`, after the run", 0, 0, 0, mean_seconds(follows)))
+    evaluations = statistics.mean(len(search["candidates"]) for search in searches)
+    rows.append(("`search`, after the run", 0, 0, f"{evaluations:.3g}", mean_seconds(searches)))
+    rows.append(("`follow`, after the run", 0, 0, 0, mean_seconds(follows)))
     print_table(("Cost", "Training runs", "Steps", "Evaluations", "CPU seconds"), rows)
 
 
@@ -327,36 +333,29 @@ def main() -> None:
         metavar="COMMAND",
         help="how to run ema-jax, which may be in another environment (default: from PATH)",
     )
-    parser.add_argument("--train-only", action="store_true", help="leave out search and follow")
     arguments = parser.parse_args()
     work = arguments.work.resolve()
     ema_jax = arguments.ema_jax
     # Say so now, and not after the training.
-    if not arguments.train_only and not (ema_jax and shutil.which(ema_jax[0])):
+    if not (ema_jax and shutil.which(ema_jax[0])):
         parser.error(f"Cannot run {shlex.join(ema_jax)}. Install ema-jax, or pass --ema-jax.")
 
     run_once(work / "data.json", lambda: write_windows(work))
-    tuning = {schedule: tune(work, schedule) for schedule in (CONSTANT, LINEAR)}
+    tuning = {schedule: tune(work, schedule, ema_jax) for schedule in (CONSTANT, LINEAR)}
     seeds = {schedule: train_every_seed(runs[0]) for schedule, runs in tuning.items()}
 
     losses = {LAST: [run.test(run.last_checkpoint) for run in seeds[CONSTANT]]}
-    searches = []
-    follows = []
-    if not arguments.train_only:
-        searches = [run.search(ema_jax) for run in seeds[CONSTANT]]
-        follows = [run.follow(ema_jax) for run in seeds[CONSTANT]]
-        losses[SEARCH] = [run.test(run.folder / "best") for run in seeds[CONSTANT]]
-        losses[FOLLOW] = [
-            run.test(run.folder / "kept" / run.last_checkpoint.name) for run in seeds[CONSTANT]
-        ]
+    follows = [run.follow(ema_jax) for run in seeds[CONSTANT]]
+    losses[FOLLOW] = [run.test(run.shipped(ema_jax)) for run in seeds[CONSTANT]]
+    searches = [run.search(ema_jax) for run in seeds[CONSTANT]]
+    losses[SEARCH] = [run.test(run.folder / "best") for run in seeds[CONSTANT]]
     losses[DECAY] = [run.test(run.last_checkpoint) for run in seeds[LINEAR]]
     pretrained = run_once(work / "test-pretrained.json", lambda: score(work, MODEL, "test"))
 
     print(f"Before fine-tuning, the test loss is {pretrained['loss']:.3f} nats per token.\n")
     print_losses(losses)
     print_tuning(tuning)
-    if searches:
-        print_searches(searches)
+    print_searches(searches)
     print_costs(tuning, seeds, searches, follows)
 
 

@@ -209,3 +209,33 @@ def test_the_state_of_follow(tmp_path):
     assert main(["follow", str(tmp_path / "run"), "-o", str(kept), "--decay=0.5", "--once"]) == 0
     (step,) = checkpoint.steps(kept).values()
     assert checkpoint.load(step)["w"] == pytest.approx(AVERAGE / (15 / 16))
+
+
+def test_a_plain_mean_that_release_4_began_goes_on_with_no_flag(tmp_path):
+    kept = shutil.copytree(FOURTH / "kept_mean", tmp_path / "kept")
+    for step in (2, 3, 4):
+        checkpoint.save(tmp_path / f"run/step_{step}.safetensors", {"w": np.float32([step])})
+    assert main("follow run -o kept --once".split()) == 0
+    assert checkpoint.load(kept / "latest.safetensors")["w"] == 2.5
+
+
+FIFTH = SAMPLES.with_name("0.5")  # Of the same run.
+
+
+def test_the_state_of_follow_under_a_power(tmp_path):
+    kept = shutil.copytree(FIFTH / "kept", tmp_path / "kept", symlinks=True)
+    for step in (3, 4):
+        checkpoint.save(tmp_path / f"run/step_{step}.safetensors", {"w": np.float32([step])})
+    assert main("follow run -o kept --once --sigma-rel 0.2".split()) == 0
+    expected = schedules.step_weights(schedules.power(0.2), 4) @ np.arange(5)
+    assert checkpoint.load(kept / "latest.safetensors")["w"] == pytest.approx(expected)
+
+
+def test_a_record_that_knows_its_side_files(tmp_path):
+    copy = shutil.copytree(FIFTH / "model", tmp_path / "model")
+    assert checkpoint.load(copy)["w"] == 2.5
+    assert main(["average", str(FOURTH / "average.npz"), "-o", f"{copy}/", "--force"]) == 0
+
+
+def test_a_log_in_which_the_baseline_repeats():
+    assert list(ScoreLog(FIFTH / "search.jsonl").scores.values()) == [3, 2.5]

@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Collection, Sequence
 
 from ema_jax._files.checkpoints import Checkpoint
-from ema_jax._files.metrics import check_histories
 from ema_jax._files.mix.leaves import Leaf, Missing
 from ema_jax._files.models import Model
 from ema_jax._files.plan import Request
@@ -65,7 +64,6 @@ def _described(leaf: Leaf | None) -> str:
 
 def check_order(steps: Sequence[Checkpoint]) -> None:
     """Refuses steps of a run whose own records contradict the order of their names."""
-    check_histories([each.path for each in steps])
     recorded = [(each, step) for each in steps if (step := each.step()) is not None]
     for (earlier, early), (later, late) in itertools.pairwise(recorded):
         if early > late:

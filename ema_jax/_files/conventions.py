@@ -191,7 +191,10 @@ ORBAX_FILES = frozenset({ORBAX_TREE_FILE, ORBAX_STEP_FILE, ORBAX_COMMIT_FILE})
 ORBAX_COMMIT_TEXT = b"Checkpoint commit was successful"
 LEVANTER_STEP_FILE = "metadata.json"
 TRAINER_STATE_FILE = "trainer_state.json"  # transformers writes it last.
+FOLLOW_STATE_FILE = ".ema-jax-follow.json"
 TRACKER_MANIFEST = "posthoc.json"
+PEFT_FILE = "adapter_model.safetensors"
+PEFT_CONFIG = "adapter_config.json"
 FLAX_MODEL_FILE = "flax_model.msgpack"
 # Hugging Face's and MLX's, the best first.
 MAIN_STEMS = "model", "diffusion_pytorch_model", "adapter_model", "adapters"
@@ -272,6 +275,7 @@ BOOKKEEPING_KEYS = Names(
         "name|shared_object_id|keras_history|(input|output)_layers|compile_config": "Keras",
     }
 )
+PEFT_LAYOUT_KEYS = "trainable_token_indices", "layer_replication"  # Where its weights apply.
 UNORDERED_KEYS = Names({"target_modules|exclude_modules|modules_to_save": "PEFT"})
 
 _SAFETENSORS = re.compile(r"(.*?)(\.[^.]+)?\.safetensors(\.index(\.[^.]+)?\.json)?", re.IGNORECASE)

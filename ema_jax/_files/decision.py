@@ -10,8 +10,8 @@ from ema_jax._files.labels.branches import Branch
 from ema_jax._files.labels.keys import parts_of
 from ema_jax._files.mix.leaves import are_equal
 from ema_jax._files.models import Model
-from ema_jax._files.plan import Request
-from ema_jax._paths import NoMatch, Path, matching
+from ema_jax._files.plan import STACKED, Request
+from ema_jax._paths import NoMatch, Path, matching, name_of
 
 
 class Decision(NamedTuple):
@@ -33,6 +33,7 @@ def decide(
     request: Request,
     masked: Collection[Path],
     followers: Mapping[Path, Path],
+    stacked: Collection[Path],
 ) -> Decision:
     """Refuses inputs that differ in what is summed, and arrays of which that is unknown."""
     last = models[-1]
@@ -45,6 +46,10 @@ def decide(
         pair = [last.keys[origin] for origin in (copy, raw) if origin in last.keys]
         if flag := next((flags[key] for key in pair if key in flags), None):
             flags |= dict.fromkeys(pair, flag)
+    for key in stacked:
+        if flags.get(key, "--include") != "--include":
+            raise ValueError(f"{name_of(key)!r} is stacked, so {flags[key]} must spare it.")
+        flags[key] = STACKED
     included = {key for key, flag in flags.items() if flag == "--include"}
     excluded = flags.keys() - included
 

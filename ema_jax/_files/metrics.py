@@ -1,11 +1,15 @@
 """What a trainer recorded with its checkpoints: metrics, and the history of its losses."""
 
+import math
+import re
 from collections.abc import Sequence
+from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
 from ema_jax._files import conventions
+from ema_jax._files.storage.bucket import each_of
 from ema_jax._files.storage.listing import Folder
-from ema_jax._files.storage.locations import Location
+from ema_jax._files.storage.locations import Location, is_remote
 from ema_jax._paths import flattened, name_of
 
 
@@ -39,6 +43,27 @@ def recorded_criterion(checkpoint: Location) -> Criterion | None:
         return _trainer_criterion(file.whole.json_object())
     metrics = list(recorded_metrics(checkpoint))  # Orbax does not record its `best_mode`.
     return Criterion(metrics[0], None) if len(metrics) == 1 else None
+
+
+def recorded_best(checkpoints: Sequence[Location]) -> list[int]:
+    """The index of a run's best step by its own record. Two, if that shows no direction."""
+    file = Folder(checkpoints[-1]).file(conventions.TRAINER_STATE_FILE)
+    named = file and file.whole.json_object().get("best_model_checkpoint")
+    names = [path.name for path in checkpoints]
+    if isinstance(named, str) and (name := PureWindowsPath(named).name) in names:  # Either slash.
+        return [names.index(name)]
+    records = each_of(recorded_metrics, checkpoints, overlap=is_remote(checkpoints[-1]))
+    metrics = {name for record in records for name in record}
+    if file:  # Its other entries are of one batch, or are times.
+        metrics &= {"eval_loss"}
+    held_out = sorted(x for x in metrics if re.search("eval|val|test|dev", x)) or sorted(metrics)
+    metric, mode = min(held_out, key=lambda x: "loss" not in x, default=""), None
+    if file and (criterion := recorded_criterion(checkpoints[-1])):
+        metric, mode = criterion
+    scores = {i: x[metric] for i, x in enumerate(records) if math.isfinite(x.get(metric, math.nan))}
+    mode = mode or ("min" if "loss" in metric else None)
+    extremes = [each for each in (min, max) if mode in (None, each.__name__)]
+    return sorted({each(scores, key=scores.__getitem__) for each in extremes if scores})
 
 
 def _log(state: dict[str, Any]) -> list[dict[str, Any]]:

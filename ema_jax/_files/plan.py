@@ -26,6 +26,8 @@ from ema_jax._files.storage.locations import PathLike, absolute
 from ema_jax._paths import Path, PyTree, name_of, unwrapped_path
 from ema_jax._version import __version__
 
+STACKED = "stacked by rank"  # In place of a flag, for a factor that is made of all the inputs'.
+
 
 @dataclasses.dataclass(frozen=True)
 class Request:
@@ -89,6 +91,7 @@ class Plan:
         template: What gives the output its layout and its side files, if it holds more than arrays.
         tree: How to nest the leaves where no template says, if that is known.
         metadata: Text for safetensors to keep.
+        new_files: Side files that replace the template's, by their paths in its tree.
         summary: What the output's record says in addition, or in place of the usual.
         notes: What the user may not expect, for the command to print.
     """
@@ -103,6 +106,7 @@ class Plan:
     template: Stored | None = None
     tree: PyTree = None
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    new_files: Mapping[Path, bytes] = dataclasses.field(default_factory=dict)
     summary: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     notes: Sequence[str] = ()
 
@@ -173,7 +177,9 @@ class Plan:
     def result(self) -> Result:
         """What the output's format is given to write."""
         paths = {path: path for path in (self.template.leaves if self.template else self.table)}
-        result = Result(self.mix, paths, self.tree, self.metadata, None, self.request.dtype)
+        result = Result(
+            self.mix, paths, self.tree, self.metadata, None, self.request.dtype, self.new_files
+        )
         record = self._record()
         if self.writes_a_folder:  # So that --force can tell if someone has changed it.
             record |= contents_of(self.template, result)

@@ -7,11 +7,14 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from ema_jax._files import conventions
+from ema_jax._files.adapters import Stack, check_no_factors, has_peft_name, stack_adapters
 from ema_jax._files.alike import check_order
 from ema_jax._files.checkpoints import Checkpoint
 from ema_jax._files.decision import Decision, decide
 from ema_jax._files.dtypes import DType
+from ema_jax._files.formats.folder import is_step_name
 from ema_jax._files.labels.layout import Copy
+from ema_jax._files.metrics import check_histories
 from ema_jax._files.mix.leaves import are_equal, leaf_of
 from ema_jax._files.mix.mix import Mix
 from ema_jax._files.models import Model, check_takes_all, default_branches, one_model, whole
@@ -92,7 +95,7 @@ def plan_models(
             The default is the stored average that the last model reads.
     """
     shares = _shares(weights, len(models))
-    steps = steps or steps_in_names([model.path for model in models])
+    steps = steps or _steps_of_listed(models)
     if steps:
         order = np.argsort(steps, kind="stable").tolist()
         models, shares, steps = [models[i] for i in order], shares[order], sorted(steps)
@@ -105,13 +108,20 @@ def plan_models(
     if replaced is None:
         replaced = [last.average] if last.average else None
     followers = _followers(last, replaced) if is_whole and replaced is not None else {}
-    decision = decide(models, request, masked, followers)
+    are_separate = not steps and len({model.path for model in models}) > 1
+    stack = stack_adapters(models, shares.tolist(), output) if are_separate else Stack()
+    decision = decide(models, request, masked, followers, stacked=stack.factors)
+    if are_separate:
+        check_no_factors(models, decision.summed - decision.flags.keys())
     casts = _casts(last, decision, request.dtype)
     if is_whole:
         is_changed = len(models) > 1 or replaced is not None
         table = _whole_table(last, decision, casts, followers, is_changed)
     else:
         table = {key: _row(last, key, decision, casts.get(key)) for key in last.leaves}
+    for key, leaf in stack.factors.items():
+        path = last.origin(key) if is_whole else key
+        table[path] = table[path]._replace(leaf=leaf, dtype=casts.get(key, leaf.dtype))
     return Plan(
         request,
         table,
@@ -123,8 +133,24 @@ def plan_models(
         template=output and template_for(output, last),
         tree=None if is_whole or output is None else last.tree,
         metadata={} if is_whole else last.metadata,
-        notes=_notes(last, replaced, is_whole),
+        new_files=stack.configs,
+        notes=["Stacked the adapters by rank."]
+        if stack.factors
+        else _notes(last, replaced, is_whole),
     )
+
+
+def _steps_of_listed(models: Sequence[Model]) -> list[StepNumber] | None:
+    """None unless they are one run. `lora_1` and `lora_2` may not be, and stacking suits both."""
+    paths = [model.path for model in models]
+    steps = steps_in_names(paths)
+    has_step_name = any(map(is_step_name, (paths[-1].name, paths[-1].parent.name)))
+    if not steps or (has_peft_name(models[-1]) and not has_step_name):
+        return None
+    check_histories(
+        [path for _, path in sorted(zip(steps, paths, strict=True), key=lambda x: x[0])]
+    )
+    return steps
 
 
 def _output_of(request: Request, last: Checkpoint) -> Output | None:

@@ -199,6 +199,8 @@ def steps_lie_within(path: Location, inner: Location) -> ValueError:
 
 def is_run(folder: Folder) -> bool:
     """Whether it holds a run's steps, and is no checkpoint itself."""
+    if conventions.FOLLOW_STATE_FILE in folder.entries:
+        return True
     if len(main_model_names(folder)) == 1:
         return False
     if any(name in conventions.FILES_OF_ONE_CHECKPOINT for name in folder.entries):

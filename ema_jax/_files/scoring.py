@@ -21,6 +21,7 @@ from ema_jax._files.storage.locations import Location
 from ema_jax._text import printable
 
 _LOG_VERSION = 1
+_NOISE = 1e-4  # Between two scores of one model, as from an accelerator's order of sums.
 _STDERR_LINES = 20
 _SHELL_OPERATORS = {"|", "||", "&&", ">", ">>", "<", "2>", "2>&1"}
 _GRACE = 5  # Seconds between asking the command to stop and killing it.
@@ -122,6 +123,7 @@ class ScoreLog:
     def __init__(self, path: Location | None) -> None:
         self._path = path
         self._lines: list[str] = []
+        self._entries: list[tuple[str, float]] = []
         self.scores: dict[str, float] = {}
         if path is None or not exists(path):
             return
@@ -132,7 +134,8 @@ class ScoreLog:
                 entry = json.loads(line)
                 check_version(path, entry, _LOG_VERSION)
                 score = entry["score"]
-                self.scores[entry["key"]] = math.nan if score is None else float(score)
+                self._entries.append((entry["key"], math.nan if score is None else float(score)))
+                self.scores.update(self._entries[-1:])
             except Refusal:
                 raise
             except (ValueError, LookupError, TypeError):
@@ -140,6 +143,20 @@ class ScoreLog:
                     f"Line {number} of {path} is no entry of a search's log. Remove that line, or "
                     "give --log another name."
                 ) from None
+
+    def trust_only_with(self, key: str, score: float) -> bool:
+        """Keeps the scores since the baseline has had this one. False if it last had another.
+
+        An edit to the user's program, or to its data, shows in nothing else.
+        """
+        start = len(self._entries)
+        earlier = [(index, x) for index, (each, x) in enumerate(self._entries) if each == key]
+        for index, logged in reversed(earlier):
+            if not math.isclose(logged, score, rel_tol=_NOISE):
+                break
+            start = index
+        self.scores = dict(self._entries[start:])
+        return bool(self.scores or not earlier)
 
     def add(self, key: str, name: str, score: float) -> None:
         self.scores[key] = score

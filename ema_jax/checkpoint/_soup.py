@@ -1,4 +1,4 @@
-"""The greedy soup of Wortsman et al. 2022 (arXiv 2203.05482)."""
+"""`soup`: a greedy soup in memory."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -17,6 +17,7 @@ from ema_jax._files.mix.slices import Slice, index_of
 from ema_jax._files.models import Model
 from ema_jax._files.plan import Request
 from ema_jax._files.planning import plan_models
+from ema_jax._files.soups import greedy_soup
 from ema_jax._files.storage.locations import PathLike
 from ema_jax._paths import Path, PyTree
 from ema_jax.checkpoint._average import listed, models_for
@@ -70,19 +71,18 @@ def soup(
         return sign * one_number(evaluate(params))
 
     costs = [cost(read_tree(model, like)) for model in tqdm(models, "Ranking", disable=None)]
-    ranked = sorted((value, index) for index, value in enumerate(costs) if not math.isnan(value))
-    if not ranked:
+    if all(map(math.isnan, costs)):
         raise ValueError("`evaluate` gave NaN for every model. Check it, and the models.")
+    total = _RunningSum(like, plan.mix.copied)
 
-    (best, first), *others = ranked
-    members = [first]
-    total = _RunningSum(models[first], like, plan.mix.copied)
-    for _, index in tqdm(others, "Mixing", disable=None):
-        tried = cost(total.mean_with(models[index], dtypes))
-        if tried <= best:
-            best = tried
-            members.append(index)
+    def cost_of_mean(indexes: list[int]) -> float:
+        for index in indexes[total.count : -1]:
             total.add(models[index])
+        mixing.update()
+        return cost(total.mean_with(models[indexes[-1]], dtypes))
+
+    with tqdm(desc="Mixing", total=len(models) - 1, disable=None) as mixing:
+        members, best = greedy_soup(costs, cost_of_mean)
     chosen = [models[index] for index in members]
     mix = Mix(chosen, [[1 / len(chosen)] * len(chosen)], dtypes, plan.mix.copied)
     params = next(read_trees(mix, like))
@@ -92,39 +92,39 @@ def soup(
 class _RunningSum:
     """The sum of the members so far. Of a sharded leaf, only this process's shards are touched."""
 
-    def __init__(self, first: Model, like: PyTree, copied: Collection[Path]) -> None:
+    def __init__(self, like: PyTree, copied: Collection[Path]) -> None:
         self._copied = copied
         self._like = like
-        self._count = 0
-        self._totals = {
-            path: np.zeros(leaf.shape, complex if leaf.dtype.kind == "c" else float)
-            for path, leaf in first.leaves.items()
-            if leaf.dtype.is_floating
-        }
-        self.add(first)
+        self._totals: dict[Path, np.ndarray] = {}
+        self.count = 0
 
     def add(self, model: Model) -> None:
         def add_piece(path: Path, part: Any, rows: list[np.ndarray]) -> None:
             total = self._totals[path][index_of(part)]
             total += decoded(rows[0]).astype(total.dtype)
 
+        self._totals = self._totals or {
+            path: np.zeros(leaf.shape, complex if leaf.dtype.kind == "c" else float)
+            for path, leaf in model.leaves.items()
+            if leaf.dtype.is_floating
+        }
         mix = Mix([model])
         regions = wanted_regions(mix, self._like)
         mix.run({path: parts for path, parts in regions.items() if path in self._totals}, add_piece)
         mix.check_unchanged()
-        self._count += 1
+        self.count += 1
 
     def mean_with(self, model: Model, dtypes: Mapping[Path, DType]) -> PyTree:
         """A mix keeps a value that its sources share, so it is given a mean, and not a sum."""
 
         def mean_of(total: np.ndarray) -> Leaf:
             def read(part: Slice) -> np.ndarray:
-                return np.asarray(total[index_of(part)] / self._count)
+                return np.asarray(total[index_of(part)] / self.count)
 
             return Indexed(total.shape, dtype_of(total.dtype), read)
 
         members = Source(model.path, {path: mean_of(total) for path, total in self._totals.items()})
-        share = 1 / (self._count + 1)
+        share = 1 / (self.count + 1)
         return next(
             read_trees(
                 Mix([members, model], [[1 - share, share]], dtypes, self._copied), self._like

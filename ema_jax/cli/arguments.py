@@ -1,12 +1,14 @@
-"""The flags of every command."""
+"""The flags of every command. A function's docstring is the start and the end of its help."""
 
 import argparse
 import contextlib
 import importlib
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from ema_jax._files.dtypes import dtype_named
+from ema_jax._files.follow.weighting import SIGMA_REL
 from ema_jax._files.outputs import FORMAT_NAMES
 from ema_jax._files.plan import Plan, Request
 from ema_jax._files.write import ALONE, write
@@ -19,7 +21,14 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for add_flags in (_average, _search, _follow, _inspect, _rebuild, _horizon, _demo):
         name = add_flags.__name__.removeprefix("_")
-        command = subparsers.add_parser(name, help=add_flags.__doc__, description=add_flags.__doc__)
+        summary, _, rest = inspect.cleandoc(add_flags.__doc__ or "").partition("\n\n")
+        command = subparsers.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=rest,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
         add_flags(command)
         if name != "demo":
             command.add_argument(
@@ -29,7 +38,13 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _average(parser: argparse.ArgumentParser) -> None:
-    """Average checkpoints, into one model or into a checkpoint that your trainer loads."""
+    """Average checkpoints, into one model or into a checkpoint that your trainer loads.
+
+    examples:
+      ema-jax average run --last 5 -o model.safetensors
+      ema-jax average run --last 5 --format same -o averaged/500
+      ema-jax average base tuned --weights 0.3 0.7 -o blend/
+    """
     add = parser.add_argument
     add("files", nargs="+", metavar="PATH", help="checkpoints, or one run's folder to choose from")
     add("--weights", nargs="+", type=float, help="one for each; scaled to sum to 1")
@@ -47,14 +62,24 @@ def _average(parser: argparse.ArgumentParser) -> None:
 
 
 def _search(parser: argparse.ArgumentParser) -> None:
-    """Find a run's best average, by scoring candidates with a command of yours."""
+    """Find the best average of checkpoints, by scoring candidates with a command of yours.
+
+    By default, for a run it tries the last checkpoint, the one recorded as best, and
+    means of several widths. For two other models it searches the line between them.
+    For more, it scores each and builds a greedy soup.
+
+    examples:
+      ema-jax search run --eval 'python score.py {}' --mode min -o best/
+      ema-jax search base tuned --eval 'python score.py {}' --mode min -o blend/
+      ema-jax search seed_* --eval 'python score.py {}' --mode max -o soup/
+    """
     add = parser.add_argument
-    add("files", nargs="+", metavar="PATH", help="a run's folder, or checkpoints in order")
+    add("files", nargs="+", metavar="PATH", help="a run's folder, or any checkpoints")
     add("--eval", required=True, metavar="COMMAND", help="prints a score last; {} is the candidate")
     add("--mode", required=True, choices=["min", "max"], help="is a low or a high score good")
     add("--metric", metavar="KEY", help="if that last line is a JSON object, the score's key")
-    add("--budget", type=int, default=12, metavar="N", help="the most evaluations (default: 12)")
-    add("--log", metavar="FILE", help="keeps each score, so that a rerun repeats none")
+    add("--budget", type=int, metavar="N", help="the most scores (default: 12, or a soup's need)")
+    add("--log", metavar="FILE", help="keeps each score, so that a rerun repeats only the first")
     add("--plot", metavar="FILE", help="an image of the scores")
     _add_output_flags(parser)
     _add_leaf_flags(parser)
@@ -62,12 +87,24 @@ def _search(parser: argparse.ArgumentParser) -> None:
 
 
 def _follow(parser: argparse.ArgumentParser) -> None:
-    """Keep an average beside a running job, taking each checkpoint before it is rotated away."""
+    """Keep an average beside a running job, taking each checkpoint before it is rotated away.
+
+    By default, a checkpoint's weight rises as a power of its step, so the average
+    forgets the start and widens with the run. It goes on until you stop it.
+
+    examples:
+      ema-jax follow run -o kept/ --until 100000
+      ema-jax follow run -o kept/ --once
+      ema-jax follow run -o kept/ --from 5000 --decay 1
+    """
     add = parser.add_argument
     add("run", metavar="RUN", help="the folder that the trainer writes its checkpoints to")
     add("-o", "--output", required=True, metavar="DIR", help="the folder to keep the average in")
     add("--from", dest="start", type=float, metavar="STEP", help="none before this step")
-    add("--decay", type=float, metavar="D", help="weigh one from n steps ago by D**n (default: 1)")
+    add("--until", type=float, metavar="STEP", help="exit once the run has reached this step")
+    width = parser.add_mutually_exclusive_group().add_argument
+    width("--sigma-rel", type=float, metavar="S", help=f"the relative width (default: {SIGMA_REL})")
+    width("--decay", type=float, metavar="D", help="weigh by D**age instead; 1 is the plain mean")
     add("--once", action="store_true", help="take what is there, and exit")
     _add_match_flag(parser)
     _add_dtype_flag(parser)
@@ -75,14 +112,24 @@ def _follow(parser: argparse.ArgumentParser) -> None:
 
 
 def _inspect(parser: argparse.ArgumentParser) -> None:
-    """Show what a checkpoint or a run holds, and what an average would do with each part."""
+    """Show what a checkpoint or a run holds, and what an average would do with each part.
+
+    examples:
+      ema-jax inspect run
+      ema-jax inspect run/checkpoint-500 --leaves
+    """
     parser.add_argument("path", metavar="PATH", help="a checkpoint, a run, or a Tracker's folder")
     _add_match_flag(parser)
     _add_leaves_flag(parser)
 
 
 def _rebuild(parser: argparse.ArgumentParser) -> None:
-    """Rebuild an average from a Tracker's snapshots, or from a run's ordinary checkpoints."""
+    """Rebuild an average from a Tracker's snapshots, or from a run's ordinary checkpoints.
+
+    examples:
+      ema-jax rebuild snapshots --sigma-rel 0.1 -o model.safetensors
+      ema-jax rebuild run --decay 0.999 --format same -o rebuilt/500
+    """
     add = parser.add_argument
     add("directory", metavar="DIR", help="the snapshots' folder, or the run's")
     _add_schedule_flags(parser)
@@ -102,7 +149,12 @@ def _rebuild(parser: argparse.ArgumentParser) -> None:
 
 
 def _horizon(parser: argparse.ArgumentParser) -> None:
-    """Say how far back an average will look, before training."""
+    """Say how far back an average will look, before training.
+
+    examples:
+      ema-jax horizon --steps 100000 --decay 0.9999
+      ema-jax horizon --steps 100000 --sigma-rel 0.1 --plot horizon.png
+    """
     parser.add_argument("--steps", type=int, required=True, help="the run's length")
     _add_schedule_flags(parser)
     parser.add_argument("--start-step", type=int, default=0, help="as for ema()")
@@ -111,7 +163,12 @@ def _horizon(parser: argparse.ArgumentParser) -> None:
 
 
 def _demo(parser: argparse.ArgumentParser) -> None:
-    """Train a small CNN on MNIST-1D, and compare the raw weights with their average."""
+    """Train a small CNN on MNIST-1D, and compare the raw weights with their average.
+
+    examples:
+      ema-jax demo
+      ema-jax demo --steps 1000 --decay 0.99 -o quick
+    """
     parser.add_argument("--seed", type=int, default=0, help="default: 0")
     parser.add_argument("--steps", type=int, default=4000, help="default: 4000")
     parser.add_argument("--decay", type=float, default=0.999, help="default: 0.999")

@@ -127,7 +127,7 @@ def _record_lines(record: Row) -> list[str]:
     rest = {
         key: x
         for key, x in record.items()
-        if key not in ("version", "ema_jax", "inputs", "entries")
+        if key not in ("version", "ema_jax", "inputs", "entries", "files")
     }
     lines = [printable(f"Made by ema-jax {record.get('ema_jax')} from:")]
     with contextlib.suppress(

@@ -13,7 +13,7 @@ from ema_jax._files.labels.files import label_files
 from ema_jax._files.labels.layout import Group, Reason
 from ema_jax._files.metrics import recorded_metrics
 from ema_jax._files.mix.leaves import ArrayType
-from ema_jax._files.plan import Plan
+from ema_jax._files.plan import STACKED, Plan
 from ema_jax._files.storage.bucket import each_of
 from ema_jax._files.storage.locations import Location, is_remote, location
 from ema_jax._paths import Path, common_prefix, name_of
@@ -54,7 +54,8 @@ def leaf_actions(plan: Plan) -> dict[Path, str]:
     for path in plan.result.paths:
         row = plan.table[path]
         if row.origin is not None:
-            actions[row.origin] = "copied" if row.key is None else "averaged"
+            is_copied = row.key is None and row.flag != STACKED
+            actions[row.origin] = "copied" if is_copied else "averaged"
     return actions
 
 
@@ -75,7 +76,8 @@ def plan_rows(plan: Plan) -> list[Row]:
             parts[largest] += [x for x in group.arrays if not x.leaf.dtype.is_floating]
         for key in sorted(parts, key=lambda key: key != largest):
             action, flag = key
-            row = _group_row(group, parts[key], action, Reason(flag, "flag") if flag else group.why)
+            why = Reason(flag, "convention" if flag == STACKED else "flag") if flag else group.why
+            row = _group_row(group, parts[key], action, why)
             if key != largest:
                 row["path"] = name_of(common_prefix([array.path for array in parts[key]]))
             rows.append(row)

@@ -16,11 +16,12 @@ from collections.abc import Iterator
 from ema_jax._files.checkpoints import open_checkpoints
 from ema_jax._files.checks import check
 from ema_jax._files.checks.output import check_spares_inputs
-from ema_jax._files.mix.mix import NotFinite
+from ema_jax._files.metrics import recorded_best
+from ema_jax._files.mix.mix import Diverged, NotFinite
 from ema_jax._files.plan import Plan
 from ema_jax._files.planning import plan_average
 from ema_jax._files.scoring import Failure, ScoreLog, Scorer
-from ema_jax._files.search import BASELINE, STORED_AVERAGE, Candidate, explore
+from ema_jax._files.search import BASELINE, STORED_AVERAGE, Candidate, explore, explore_models
 from ema_jax._files.storage.commits import remove, scratch_beside
 from ema_jax._files.storage.files import Changed
 from ema_jax._files.storage.listing import is_folder
@@ -31,29 +32,32 @@ from ema_jax.cli.arguments import request_from
 from ema_jax.cli.average import chosen_steps
 from ema_jax.cli.plots import Plot
 from ema_jax.cli.report import Report, Row, input_rows, plan_report, rows_table
+from ema_jax.cli.search_plot import draw_search
+
+_BUDGET = 12
 
 
 def run(arguments: argparse.Namespace) -> Report:
-    if arguments.budget < 1:
+    if arguments.budget is not None and arguments.budget < 1:
         raise ValueError(f"--budget must be at least 1, but is {arguments.budget}.")
     search = _Search(arguments)
     if arguments.dry_run:
-        what = f", the best of up to {arguments.budget} averages of these"
+        what = f", the best of up to {search.budget} averages of these"
         return plan_report(search.everything, arguments, what)
-    with _stopping_on_signals():
+    with _stopping_on_signals(), _keeping_scores(search):
         with scratch_beside(search.output) as folder:
             search.explore(folder / search.output.name)
         best = search.best()
         write(lambda: check(search.plan(best, search.request.output)))
     if search.plot:
-        _draw(search, best, search.plot)
+        steps = search.steps if search.everything.is_one_run else None
+        draw_search(search.plot, search.scores, best, steps, search.sign)
 
-    rows = {candidate: search.row(candidate) for candidate in search.scores}
+    rows = search.rows()
     fields = {"candidates": list(rows.values()), "best": rows[best], "output": arguments.output}
     fields["command"] = _average_command(arguments, search, best)
-    shown = [row | {"score": "failed"} if row["score"] is None else row for row in rows.values()]
     lines = [
-        rows_table(shown, "name", "score", "gain"),
+        search.table(),
         "",
         printable(f"Wrote {arguments.output}, the best of them: {best.name}. To make it again:"),
         printable(fields["command"]),
@@ -61,6 +65,17 @@ def run(arguments: argparse.Namespace) -> Report:
     if len(rows) > 1 and all(row["gain"] == 0 for row in rows.values()):
         lines.insert(1, "All scores are equal. Check that --eval reads the path that it is given.")
     return Report(fields, lines)
+
+
+@contextlib.contextmanager
+def _keeping_scores(search: "_Search") -> Iterator[None]:
+    """They took the longest, so an error prints them, as when an input is rotated away."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        if all(map(math.isnan, search.scores.values())):
+            raise
+        raise Failure(f"{printable(error)}\nThe scores until then:\n{search.table()}") from None
 
 
 class _Search:
@@ -86,18 +101,20 @@ class _Search:
                 f"There is only one checkpoint, {self.inputs[0].path}, and so nothing to search. "
                 "Save more of them, or keep an average beside the run with `ema-jax follow`."
             )
-        self.everything = check(
-            plan_average(self.inputs, None, self.request, chosen and list(chosen))
-        )
+        if chosen is None:  # So that the order in which they were given cannot matter.
+            self.inputs.sort(key=lambda each: str(absolute(each.path)))
+        steps = list(chosen or ()) or None
+        self.everything = check(plan_average(self.inputs, None, self.request, steps))
         self.inputs = self.everything.inputs
-        known = [step for step in self.everything.steps if step is not None]
-        rises = len(known) == len(self.inputs) and known == sorted(set(known))
-        self.steps = known if rises else list(range(1, len(self.inputs) + 1))
+        self.steps = [step for step in self.everything.steps if step is not None]
+        is_a_soup = not self.everything.is_one_run and len(self.inputs) > 2
+        self.budget = arguments.budget or (2 * len(self.inputs) - 1 if is_a_soup else _BUDGET)
 
         self._check_side_outputs()
         self.plot = Plot(arguments.plot) if arguments.plot else None
         self._log = ScoreLog(arguments.log and location(arguments.log))
         self.scores: dict[Candidate, float] = {}
+        self._input_rows: dict[Candidate, list[Row]] = {}
 
     def _check_side_outputs(self) -> None:
         paths = [location(x) for x in (self._arguments.log, self._arguments.plot) if x]
@@ -115,20 +132,20 @@ class _Search:
         """Not checked, since all the inputs were checked together."""
         ema = self.request.ema or candidate is STORED_AVERAGE
         request = dataclasses.replace(self.request, ema=ema, output=output)
-        last = slice(-candidate.length, None)
-        return plan_average(
-            self.inputs[last],
-            candidate.weights,
-            request,
-            self.steps[last] if self.everything.is_one_run else None,
-        )
+        inputs = [self.inputs[index] for index in candidate.indexes]
+        steps = [self.steps[x] for x in candidate.indexes] if self.everything.is_one_run else None
+        return plan_average(inputs, candidate.weights, request, steps)
 
     def explore(self, path: Location) -> None:
         def loss_of(candidate: Candidate) -> float:
             self.scores[candidate] = self._score(candidate, path)
             return self.sign * self.scores[candidate]
 
-        explore(self.steps, loss_of, self._arguments.budget, self._has_average())
+        paths = [each.path for each in self.inputs]
+        if self.everything.is_one_run:
+            explore(self.steps, loss_of, self.budget, self._has_average(), recorded_best(paths))
+        else:
+            explore_models(list(map(str, paths)), loss_of, self.budget)
 
     def _has_average(self) -> bool:
         if self.request.ema or not self.inputs[-1].layout.averages:
@@ -145,27 +162,34 @@ class _Search:
         """NaN for a candidate that failed."""
         named = f"{path}/" if names_a_folder(self._arguments.output) else path
         plan = self.plan(candidate, named)
+        self._input_rows[candidate] = input_rows(plan)
         facts = [self._arguments.eval, self._arguments.metric, plan.identity()]
         key = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-        score = self._log.scores.get(key)
-        if score is None or (candidate is BASELINE and math.isnan(score)):
+        is_first = all(map(math.isnan, self.scores.values()))
+        score = None if is_first else self._log.scores.get(key)
+        if score is None:
             try:
                 score = self._evaluate(plan, path)
-            except (Failure, NotFinite, Changed) as error:
-                self._fail(candidate, error)
+            except (Failure, NotFinite, Diverged, Changed, FileNotFoundError) as error:
+                self._fail(
+                    candidate, error, is_fatal=isinstance(error, Failure) and not self.scores
+                )
                 return math.nan
+            if is_first and math.isfinite(score) and not self._log.trust_only_with(key, score):
+                warn(f"{candidate.name!r} now scores otherwise, so the log's scores are not used.")
             self._log.add(key, candidate.name, score)
         if not math.isfinite(score):
             self._fail(candidate, Failure("its score is not finite."))
             return math.nan
         if sys.stderr.isatty():
-            print(f"{len(self.scores) + 1}. {candidate.name}: {score:.6g}", file=sys.stderr)
+            line = f"{len(self.scores) + 1}. {candidate.name}: {score:.6g}"
+            print(printable(line), file=sys.stderr)
         return score
 
-    def _fail(self, candidate: Candidate, error: ValueError) -> None:
+    def _fail(self, candidate: Candidate, error: ValueError, *, is_fatal: bool = False) -> None:
         text = str(error) if isinstance(error, Failure) else printable(error)
-        if candidate is BASELINE:
-            path = printable(self.inputs[-1].path)
+        if is_fatal or candidate is BASELINE:
+            path = printable(self.inputs[candidate.indexes[-1]].path)
             raise Failure(f"--eval failed on the baseline, made from {path}: {text}")
         cause, *stderr = text.splitlines()
         warn(" ".join([f"The candidate {candidate.name!r} failed: {cause}", *stderr[-1:]]))
@@ -179,20 +203,32 @@ class _Search:
         finally:
             remove(path)
 
-    def best(self) -> Candidate:
-        """Among equals, the one that was tried first."""
+    def best(self, family: str | None = None) -> Candidate:
+        """Among equals, the one that was tried first, or else the larger soup."""
         scored = [each for each, score in self.scores.items() if not math.isnan(score)]
-        return min(scored, key=lambda each: self.sign * self.scores[each])
+        if not scored:
+            raise ValueError("No input got a finite score. Check --eval, and the models.")
+        return min(
+            (each for each in scored if family in (None, each.family)),
+            key=lambda x: (self.sign * self.scores[x], -len(x.indexes) * (x.family == "soup")),
+        )
 
-    def row(self, candidate: Candidate) -> Row:
-        score = self.scores[candidate]
-        has_failed = math.isnan(score)
+    def rows(self) -> dict[Candidate, Row]:
+        """A gain is over a run's last checkpoint, or else over the best input."""
+        baseline = self.scores[BASELINE if BASELINE in self.scores else self.best("single")]
         return {
-            "name": candidate.name,
-            "inputs": input_rows(self.plan(candidate, self.request.output)),
-            "score": None if has_failed else score,
-            "gain": None if has_failed else self.sign * (self.scores[BASELINE] - score) + 0.0,
+            candidate: {
+                "name": candidate.name,
+                "inputs": self._input_rows[candidate],
+                "score": None if math.isnan(score) else score,
+                "gain": None if math.isnan(score) else self.sign * (baseline - score) + 0.0,
+            }
+            for candidate, score in self.scores.items()
         }
+
+    def table(self) -> str:
+        rows = [x | {"score": "failed"} if x["score"] is None else x for x in self.rows().values()]
+        return rows_table(rows, "name", "score", "gain")
 
 
 @contextlib.contextmanager
@@ -216,13 +252,13 @@ def _average_command(arguments: argparse.Namespace, search: _Search, best: Candi
     words = ["ema-jax", "average"]
     if search.is_from_a_run:
         # With --until, it gives the same once the run has gone on.
-        words += [arguments.files[0], "--until", str(search.everything.steps[-1])]
+        words += [arguments.files[0], "--until", str(search.steps[best.indexes[-1]])]
         for name in ("match", "every"):
             if getattr(arguments, name) is not None:
                 words += [f"--{name}", str(getattr(arguments, name))]
-        words += ["--last", str(best.length)]
+        words += ["--last", str(len(best.indexes))]
     else:
-        words += arguments.files[-best.length :]
+        words += [str(search.inputs[index].path) for index in best.indexes]
     if best.weights:
         words += ["--weights", *(f"{weight:g}" for weight in best.weights)]
     if arguments.ema or best is STORED_AVERAGE:
@@ -233,27 +269,3 @@ def _average_command(arguments: argparse.Namespace, search: _Search, best: Candi
     for name in ("include", "exclude"):
         words += [f"--{name}={glob}" for glob in getattr(arguments, name)]
     return shlex.join([*words, "-o", arguments.output])
-
-
-def _draw(search: _Search, best: Candidate, plot: Plot) -> None:
-    ax = plot.axes
-    for family, label in (("window", "mean of the last K"), ("power", "power of the step")):
-        tried = [each for each in search.scores if each.family == family]
-        points = sorted((each.mean_lag(search.steps), search.scores[each]) for each in tried)
-        if points:
-            ax.plot(*zip(*points, strict=True), "o-", label=label)
-    for candidate, style in ((BASELINE, "--"), (STORED_AVERAGE, ":")):
-        if not math.isnan(search.scores.get(candidate, math.nan)):
-            ax.axhline(
-                search.scores[candidate], color="gray", linestyle=style, label=candidate.name
-            )
-    ax.plot(
-        best.mean_lag(search.steps),
-        search.scores[best],
-        "*",
-        markersize=14,
-        label=f"best: {best.name}",
-    )
-    ax.set(xlabel="mean lag (steps)", ylabel="score")
-    ax.legend()
-    plot.save()

@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ema_jax._arguments import MAX_STEP, fraction, integer, positive
+from ema_jax._power import power_of_width
 from ema_jax.schedules._schedule import Decay, Schedule, ScheduleLike, as_schedule, define
 
 
@@ -67,17 +68,7 @@ def power(sigma_rel: float) -> Schedule:
     arXiv 2312.02696). There is none above a `sigma_rel` of 0.3003.
     """
     sigma_rel = positive("sigma_rel", sigma_rel)
-    if sigma_rel > math.sqrt((5 * math.sqrt(5) - 11) / 2):
-        raise ValueError(
-            f"No power average has a `sigma_rel` of {sigma_rel}: it must be below 0.3003. "
-            "Usual values are 0.05 to 0.2."
-        )
-    # With y = g + 7/3 the cubic is y^3 - 3 a y + b = 0, whose roots are real: Viete's formula.
-    a = (sigma_rel**-2 + 1 / 3) / 3
-    b = 4 / 3 * sigma_rel**-2 + 2 / 27
-    angle = math.acos(max(-b / (2 * a**1.5), -1))
-    y = 2 * math.sqrt(a) * math.cos(angle / 3)
-    exponent = y - 4 / 3  # g + 1
+    exponent = power_of_width(sigma_rel)
     return define(
         "power",
         lambda t, xp: -xp.expm1(exponent * xp.log1p(-1 / (t.astype(float) + 1))),

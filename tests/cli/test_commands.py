@@ -1,4 +1,5 @@
 import re
+import shlex
 import subprocess
 import sys
 
@@ -7,6 +8,7 @@ import pytest
 
 from ema_jax import checkpoint, posthoc
 from ema_jax.cli import main
+from ema_jax.cli.arguments import parse_arguments
 from tests.models import make_state
 
 PNG = b"\x89PNG"
@@ -87,3 +89,14 @@ def test_a_truncated_snapshot_is_one_line(tmp_path):
     assert result.returncode == 1
     assert re.fullmatch("ema-jax: error: Orbax cannot read .*step_1.*\n", result.stderr)
     assert not (tmp_path / "a.safetensors").exists()
+
+
+@pytest.mark.parametrize("name", "average search follow inspect rebuild horizon demo".split())
+def test_help_ends_with_examples_that_parse(capsys, name):
+    with pytest.raises(SystemExit):
+        main([name, "--help"])
+    examples = capsys.readouterr().out.split("examples:")[1].strip().splitlines()
+    assert [parse_arguments(shlex.split(x)[1:]).command for x in examples] in (
+        [name] * 2,
+        [name] * 3,
+    )

@@ -1,4 +1,4 @@
-"""`ema-jax follow`. Run as a module, this file is a trainer that keeps its last two checkpoints."""
+"""`ema-jax follow`."""
 
 import json
 import os
@@ -14,48 +14,26 @@ import time
 import ml_dtypes
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
-from ema_jax._files import follow
+from ema_jax import checkpoint, schedules
+from ema_jax._files.follow import follower
+from ema_jax._files.storage import listing
+from ema_jax.cli import follow as command
 from ema_jax.cli import main
-
-STEPS = 200
-COMMAND = [sys.executable, "-c", "import sys, ema_jax.cli; sys.exit(ema_jax.cli.main())"]
-
-
-def weights(step):
-    noise = np.random.default_rng(step).normal(size=300)
-    return (1 + step / 1000 + noise / 100).astype(ml_dtypes.bfloat16)
-
-
-def save(step, w=None):
-    """In the order of the transformers Trainer."""
-    folder = pathlib.Path(f"run/checkpoint-{step}")
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text("{}")
-    save_file({"w": weights(step) if w is None else np.float32([w])}, folder / "model.safetensors")
-    (folder / "optimizer.pt").write_text("state")
-    (folder / "trainer_state.json").write_text(json.dumps({"global_step": step}))
+from tests.checkpoints import COMMAND, folder, saved
+from tests.cli import toy_trainer
+from tests.cli.toy_trainer import STEPS, save, steps_taken, weights
 
 
 def once(*flags):
-    return main(["follow", "run", "-o", "kept", "--once", *flags])
+    """The plain mean, unless a flag says otherwise."""
+    return main(["follow", "run", "-o", "kept", "--once", "--decay=1", *flags])
 
 
 def kept():
-    (name,) = (name for name in os.listdir("kept") if not name.startswith("."))
-    return name, load_file(f"kept/{name}/model.safetensors")["w"]
-
-
-def steps_taken():
-    file = pathlib.Path("kept/.ema-jax-follow.json")
-    state = json.loads(file.read_text())["state"] if file.exists() else None
-    return state["step"] if state else 0
-
-
-@pytest.fixture(autouse=True)
-def in_a_new_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+    (name,) = (name for name in os.listdir("kept") if not name.startswith((".", "latest")))
+    return name, load_file("kept/latest/model.safetensors")["w"]
 
 
 @pytest.mark.parametrize(("flags", "shares"), [([], [1, 1, 1]), (["--decay=0.5"], [1, 2, 8])])
@@ -107,6 +85,8 @@ def test_its_step_loads_as_the_last_checkpoint_does(name):
     assert once() == 0
     inputs = [library.load(f"run/step_{step}{library.suffix}") for step in (1, 2, 3)]
     found, optimizer = library.load(f"kept/step_3{library.suffix}")
+    assert os.readlink(f"kept/latest{library.suffix}") == f"step_3{library.suffix}"
+    assert list(checkpoint.steps("kept")) == [3]
     for array, *arrays in zip(found, *(each[0] for each in inputs), strict=True):
         assert array.dtype == arrays[0].dtype
         eps = float(ml_dtypes.finfo(array.dtype).eps)
@@ -143,22 +123,21 @@ def test_a_checkpoint_that_vanishes_while_it_is_read(monkeypatch, doubts):
     for step in (1, 2, 3):
         save(step, step**2)
         pathlib.Path(f"run/checkpoint-{step}/README.md").write_text("Not yet opened.")
-    real = follow.write
+    real = follower.check
 
-    def after_rotation(prepare):
-        if prepare().models[-1].path.name == "checkpoint-2":
+    def after_rotation(plan):
+        if plan.models[-1].path.name == "checkpoint-2":
             shutil.rmtree("run/checkpoint-2")
-        return real(prepare)
+        return real(plan)
 
-    monkeypatch.setattr(follow, "write", after_rotation)
+    monkeypatch.setattr(follower, "check", after_rotation)
     assert once() == 0
     assert "checkpoint-2 is skipped" in doubts.pop()
     assert kept() == ("checkpoint-3", 5)
 
 
-def test_it_waits_for_a_run_and_for_a_step_that_is_half_written(doubts):
-    assert once() == 0
-    assert "no folder run yet" in doubts.pop()
+def test_it_waits_for_a_step_that_is_half_written(doubts):
+    assert once() == 1 and not os.path.exists("kept")  # There is no run.
     for step in (1, 3):
         save(step, step)
     os.truncate("run/checkpoint-3/model.safetensors", 20)
@@ -183,11 +162,10 @@ def test_a_step_from_before_a_restart_is_refused_until_it_is_moved_out(capsys):
 @pytest.mark.parametrize(
     ("change", "flags", "message"),
     [
-        (lambda: None, ["--decay=0.9"], "began without --decay, and this is with --decay 0.9"),
+        (lambda: None, ["--decay=0.9"], "began with --decay 1.0, and this is with --decay 0.9"),
         (lambda: None, ["--exclude=w"], "began without --exclude"),
-        (lambda: shutil.rmtree("run/checkpoint-3"), [], "gone back.*last step is now 2"),
-        (lambda: save(1, 1), [], "gone back.*earlier steps have appeared"),
-        (lambda: save(3, 7), [], "gone back.*other weights"),
+        (lambda: save(2, 7), [], "nothing shows that run is that run"),
+        (lambda: shutil.rmtree("run") or save(1, 1), [], "nothing shows that run is that run"),
         (lambda: save(4), [], "'w' is float32.1. in .* but bfloat16.300."),
         (lambda: save(4, 4) or os.mkdir("kept/checkpoint-4"), [], "in the way"),
     ],
@@ -230,11 +208,11 @@ def hook(event, _):
     if left < 0:
         os._exit(9)
 sys.addaudithook(hook)
-sys.exit(ema_jax.cli.main("follow run -o kept --once".split()))
+sys.exit(ema_jax.cli.main("follow run -o kept --once --decay 1".split()))
 """
     for operations in range(200):
-        for folder in ("run", "kept"):
-            shutil.rmtree(folder, ignore_errors=True)
+        for name in ("run", "kept"):
+            shutil.rmtree(name, ignore_errors=True)
         save(1, 1)
         assert once() == 0
         save(2, 2)
@@ -243,32 +221,16 @@ sys.exit(ema_jax.cli.main("follow run -o kept --once".split()))
         assert any(os.path.exists(f"kept/checkpoint-{n}/model.safetensors") for n in (1, 2))
         save(3, 6)
         assert once() == 0 and kept() == ("checkpoint-3", 3)
-        assert len(os.listdir("kept")) == 4  # With the state, the average and the lock.
+        assert len(os.listdir("kept")) == 5  # With the link, the state, the average and the lock.
     assert 10 < operations < 199
-
-
-def train():
-    """Resumes after the last step that was taken, and never runs so far ahead that one is lost."""
-    whole = [
-        int(x.parent.name[11:])
-        for x in pathlib.Path().glob("run/*/trainer_state.json")
-        if x.stat().st_size
-    ]
-    for step in range(max(whole, default=0) + 1, STEPS + 1):
-        while steps_taken() < step - 2:
-            time.sleep(0.002)
-        save(step)
-        for old in pathlib.Path("run").iterdir():
-            if int(old.name[11:]) <= step - 2:
-                shutil.rmtree(old)
 
 
 @pytest.mark.slow
 def test_beside_a_trainer_with_kills_of_both():
     quick = "import ema_jax.cli.follow as f; f._SECONDS_BETWEEN_LOOKS = 0.005; " + COMMAND[-1]
     commands = [
-        [sys.executable, __file__],
-        [sys.executable, "-c", quick, *"follow run -o kept --dtype float32".split()],
+        [sys.executable, toy_trainer.__file__],
+        [sys.executable, "-c", quick, *"follow run -o kept --dtype float32 --decay 1".split()],
     ]
     processes = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for command in commands]
     rng = random.Random(0)
@@ -310,33 +272,149 @@ def test_a_second_ctrl_c_while_it_exits_prints_no_traceback():
     assert (done.returncode, done.stderr) == (-signal.SIGINT, "")
 
 
-if __name__ == "__main__":
-    train()
-
-
 def test_another_run_is_refused_and_a_moved_one_is_not(capsys):
     save(1, 1), save(2, 2)
     assert once() == 0
     os.rename("run", "first")
     save(3, 100)
     os.rename("run", "second")
-    assert main(["follow", "second", "-o", "kept", "--once"]) == 1
+    assert main(["follow", "second", "-o", "kept", "--once", "--decay=1"]) == 1
     assert "holds the average of ../run, and nothing shows" in capsys.readouterr().err
     assert kept()[1] == 1.5
 
     save(3, 6)
     os.rename("run/checkpoint-3", "first/checkpoint-3")
-    assert main(["follow", "first", "-o", "kept", "--once"]) == 0
+    assert main(["follow", "first", "-o", "kept", "--once", "--decay=1"]) == 0
     assert kept()[1] == 3
 
 
 @pytest.mark.parametrize(("step", "has_gap"), [(3, False), (6, True)])
-def test_checkpoints_that_were_missed_are_a_doubt(doubts, step, has_gap):
+@pytest.mark.parametrize("deleted", ["run", "run/checkpoint-1", "run/checkpoint-2"])
+def test_checkpoints_that_were_missed_are_a_doubt(doubts, step, has_gap, deleted):
     save(1, 1), save(2, 2)
     assert once() == 0
-    shutil.rmtree("run")
+    shutil.rmtree(deleted)
     save(step, 6)
     assert once() == 0
     assert kept()[1] == 3
     if has_gap:
         assert "from step 2 to 6, where its checkpoints were 1 apart" in doubts.pop()
+
+
+@pytest.mark.parametrize("steps", [(0, 10, 20, 30), (10, 20, 70, 75, 100), (990, 1000, 1010)])
+def test_each_checkpoint_stands_for_the_steps_since_the_one_before(steps):
+    for step in steps:
+        save(step, step)
+    assert main("follow run -o kept --once --sigma-rel 0.1".split()) == 0
+    by_step = schedules.step_weights(schedules.power(0.1), steps[-1]).cumsum()
+    shares = np.diff(by_step[[max(2 * steps[0] - steps[1], 0), *steps]])
+    assert kept()[1] == pytest.approx(np.average(steps, weights=shares), rel=1e-6)
+
+
+def test_by_default_it_forgets_the_start():
+    for step in range(11):
+        save(step, 1 if step else 1e6)
+    assert main("follow run -o kept --once".split()) == 0
+    assert kept()[1] == 1
+
+
+def test_a_resume_from_an_earlier_step_goes_on(doubts):
+    for step in (1, 2, 3):
+        save(step, step)
+    assert once() == 0
+    save(2, 20), save(3, 30), save(4, 6)
+    assert once() == 0 and kept() == ("checkpoint-4", 3)
+    assert "gone back to step 1. The average keeps the abandoned steps 2, 3" in doubts.pop()
+    shutil.rmtree("run/checkpoint-1"), save(5, 8)
+    assert once() == 0 and kept() == ("checkpoint-5", 4)
+
+
+def test_another_run_that_trains_only_its_head_is_refused():
+    def save_head(step, value):
+        frozen = {f"norm{n}": np.ones(2) for n in range(9)}
+        checkpoint.save(f"run/step_{step}.safetensors", frozen | {"head": np.full(99, value)})
+
+    save_head(1, 1.0)
+    assert once() == 0
+    save_head(1, 5.0), save_head(2, 6.0)
+    assert once() == 1
+
+
+HALF_WRITTEN = {
+    "transformers": ({"model.safetensors": 1, "config.json": {}}, {"trainer_state.json": {}}),
+    "diffusers": ({"unet_ema/model.safetensors": 1}, {"unet/model.safetensors": 1}),
+}
+
+
+@pytest.mark.parametrize("trainer", [*HALF_WRITTEN, "orbax", "levanter"])
+def test_a_first_step_is_not_taken_until_it_is_whole(tmp_path, doubts, trainer):
+    if trainer == "orbax":
+        saved(tmp_path / "run/1", {"w": np.ones(1)})
+        pathlib.Path("run/1/commit_success.txt").unlink(missing_ok=True)
+        first = {"_CHECKPOINT_METADATA": {"commit_timestamp_nsecs": None}}
+        last = {"_CHECKPOINT_METADATA": {"commit_timestamp_nsecs": 1}}
+    elif trainer == "levanter":
+        shutil.copytree(
+            pathlib.Path(__file__).parents[1] / "trainers/levanter_ocdbt/step-2", "run/1"
+        )
+        first, last = {}, {"metadata.json": pathlib.Path("run/1/metadata.json").read_text()}
+        os.remove("run/1/metadata.json")
+    else:
+        first, last = HALF_WRITTEN[trainer]
+    folder("run/1", first)
+    assert once() == once() == 0 and not os.path.exists("kept/1")
+    doubts.clear()
+    folder("run/1", last)
+    assert once() == 0 and os.path.exists("kept/1")
+
+
+@pytest.mark.parametrize("keeps_all", [False, True])
+def test_a_loop_that_writes_no_trainer_state_does_not_stall(doubts, keeps_all):
+    for step in (1, 2, 3):
+        if not keeps_all:
+            shutil.rmtree("run", ignore_errors=True)
+        folder(f"run/checkpoint-{step}", {"model.safetensors": step, "config.json": {}})
+        assert once() == 0
+    assert "checkpoint-1 is not taken yet" in doubts.pop()
+    assert kept()[1][0] == (2 if keeps_all else 2.5)
+
+
+def test_our_own_output_is_no_step():
+    save(1, 1)
+    assert once() == main("average run --all -o run/checkpoint-9/".split()) == 0
+    shutil.rmtree("run/checkpoint-1")
+    assert once() == 0 and kept()[0] == "checkpoint-1"
+
+
+@pytest.mark.parametrize("count", [3, 30])
+def test_it_outlasts_an_outage_idles_cheaply_and_ends(monkeypatch, doubts, count):
+    for step in range(1, count + 1):
+        save(step, 1)
+    real, looks = listing._list_local, [0]
+
+    def listed(path):
+        looks[-1] += 1
+        if len(looks) == 6:
+            raise OSError("503")
+        return real(path)
+
+    def sleep(_):
+        looks.append(0)
+        if len(looks) == 8:
+            save(count + 1, 1), save(count + 2, 9)
+
+    monkeypatch.setattr(listing, "_list_local", listed)
+    monkeypatch.setattr(command.time, "sleep", sleep)
+    assert main(f"follow run -o kept --until {count + 1}".split()) == 0
+    assert kept() == (f"checkpoint-{count + 1}", 1)
+    assert looks[3] == looks[4] == 3 and "look again" in doubts.pop()
+
+
+@pytest.mark.parametrize("change", [{"weight": "1"}, {"taken": 3}, {"name": ".."}, {"losses": []}])
+def test_a_state_of_the_wrong_types(capsys, change):
+    save(1, 1)
+    assert once() == 0
+    file = pathlib.Path("kept/.ema-jax-follow.json")
+    content = json.loads(file.read_text())
+    file.write_text(json.dumps(content | {"state": content["state"] | change}))
+    assert once() == 1 and "follow.json is damaged" in capsys.readouterr().err

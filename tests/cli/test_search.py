@@ -4,6 +4,7 @@ import json
 import math
 import os
 import pathlib
+import re
 import shlex
 import signal
 import subprocess
@@ -16,7 +17,7 @@ import pytest
 from ema_jax import checkpoint
 from ema_jax._files import search
 from ema_jax.cli import main
-from tests.checkpoints import COMMAND, files_of, printed_json, write
+from tests.checkpoints import COMMAND, files_of, folder, printed_json, write
 from tests.libraries import LIBRARIES
 
 # It scores the distance of a safetensors file's last number from 8, and notes each call.
@@ -76,14 +77,14 @@ def test_the_printed_command_gives_the_same_bytes(capsys, target):
     assert files_of("again") == files_of("best")
 
 
-def test_a_rerun_repeats_no_score_unless_something_has_changed():
+def test_a_rerun_repeats_only_the_baseline_unless_something_has_changed():
     def new_calls(*flags, argument="{}"):
         before = len(calls())
         command = ["search", "run", *scorer(argument=argument), "--mode=min", "--budget=4"]
         assert main([*command, "--log=log", "-o", "best", *flags]) == 0
         return len(calls()) - before
 
-    assert (new_calls(), new_calls()) == (4, 0)
+    assert (new_calls(), new_calls()) == (4, 1)
     assert new_calls(argument="model={}") == new_calls("--dtype=float32") == 4
     checkpoint.save("run/step_10.safetensors", {"w": np.float32([11])})
     os.utime("run/step_10.safetensors", (0, 0))  # The clock may not have moved.
@@ -204,3 +205,65 @@ def test_equal_scores_are_pointed_out_and_a_quoted_operator_is_text(capsys):
     command = "sh -c 'echo 1 | cat' {} '|' \\> \"a && b\""
     assert main(["search", "run", "--eval", command, "--mode=min", "--budget=2", "-o", "best"]) == 0
     assert "All scores are equal" in capsys.readouterr().out
+
+
+def test_the_log_is_not_trusted_after_the_program_is_edited(capsys, doubts):
+    def scores(target, budget):
+        flags = [*scorer(f"print(abs(w - {target}))"), "--mode=min", f"--budget={budget}"]
+        found = printed_json(capsys, "search", "run", *flags, "--log=log", "-o", "best")
+        for each in found["candidates"]:
+            mean = sum(x["step"] * x["weight"] for x in each["inputs"])
+            assert each["score"] == pytest.approx(abs(mean - target), abs=1e-6)
+
+    scores(8, 4), scores(3, 1), scores(3, 4), scores(8, 4)
+    assert ["log's scores are not used" in text for text in doubts] == [True] * 2
+    doubts.clear()
+
+
+@pytest.mark.parametrize("target", [3, 3.5])
+def test_the_recorded_best_and_the_windows_around_it(capsys, target):
+    for step in range(1, 21):
+        state = {"global_step": step, "best_model_checkpoint": "/elsewhere/checkpoint-4"}
+        folder(f"hf/checkpoint-{step}", {"model.safetensors": step, "trainer_state.json": state})
+    command = ["search", "hf", *scorer(f"print(abs(w - {target}))"), "--mode=min"]
+    found = printed_json(capsys, *command, "-o", "best.safetensors", "--plot=plot.png")
+    assert found["candidates"][1]["name"] == "recorded best, step 4"
+    assert checkpoint.load("best.safetensors")["w"][0] == 3.5
+    assert main([*shlex.split(found["command"])[1:-1], "again.safetensors"]) == 0
+    assert files_of("again.safetensors") == files_of("best.safetensors")
+    assert main([*command, "-o", "best.safetensors", "--budget=1"]) == 1
+
+
+def models(**values):
+    for name, value in values.items():
+        checkpoint.save(name, {"w": np.float32([value])})
+    return list(values)
+
+
+def test_a_soup_does_not_depend_on_the_order(capsys, doubts):
+    a, b, c, d, e = models(a=7, b=10, c=50, d=5, e=np.nan)
+    for order in ([a, c, d, b, e], [e, d, c, b, a]):
+        command = ["search", *order, *scorer(), "--mode=min", "-o", "best", "--plot=plot.svg"]
+        found = printed_json(capsys, *command)
+        assert (found["best"]["name"], found["best"]["gain"]) == ("a + b", 0.5)
+        assert checkpoint.load("best")["w"] == 8.5
+    assert checkpoint.soup([a, b, c, d], lambda x: abs(x["w"][0] - 8)).members == [a, b]
+    assert all(text in pathlib.Path("plot.svg").read_text() for text in ("a + b", "in the soup"))
+    doubts.clear()
+    before = len(calls())
+    assert main([*command, "--budget=4"]) == 1
+    assert "--budget 5" in capsys.readouterr().err and len(calls()) == before
+
+
+@pytest.mark.parametrize(("base", "tuned"), [(8, 40), (7, 15), (40, 8)])
+def test_two_models_are_searched_from_end_to_end(base, tuned):
+    command = ["search", *models(base=base, tuned=tuned), *scorer(), "--mode=min", "-o", "best"]
+    assert main([*command, "--plot=plot.png"]) == 0
+    assert checkpoint.load("best")["w"] == 8
+
+
+@pytest.mark.filterwarnings("ignore:The candidate")
+def test_the_scores_are_printed_if_an_input_is_replaced(capsys):
+    flags = scorer("open('run/step_10.safetensors', 'w'); print(123.5)")
+    assert main(["search", "run", *flags, "--mode=min", "-o", "best"]) == 1
+    assert re.search("last checkpoint +123.5", capsys.readouterr().err)

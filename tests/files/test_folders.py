@@ -271,23 +271,6 @@ def test_other_differences_warn_and_bookkeeping_does_not():
         checkpoint.average(pair(lambda n: files(n, n)))
 
 
-@pytest.mark.parametrize(
-    ("kind", "names", "gap"),
-    [
-        ("LoKr", ["lokr_w1", "lokr_w2"], 0.25 / 1.25),
-        ("LoHa", ["hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b"], 1 - 1 / 2.5625),
-    ],
-)
-def test_loha_and_lokr_warn_as_lora_does(kind, names, gap):
-    """Each factor is scaled by 1.5 in one adapter and 0.5 in the other."""
-    factors = dict(zip(names, np.random.default_rng(0).normal(size=(4, 3, 3)), strict=False))
-    for scale in (0.5, 1.5, 1.49):
-        save_file({f"q.{name}": scale * x for name, x in factors.items()}, f"{scale}")
-    with pytest.warns(UserWarning, match=f"{kind} factors.* {gap:.0%} from it"):
-        checkpoint.average(["0.5", "1.5"])
-    checkpoint.average(["1.49", "1.5"])
-
-
 @pytest.mark.parametrize("chosen", [["run", "--last=1"], ["run/checkpoint-3"]])
 @pytest.mark.parametrize("file", ["checkpoint-1/model.safetensors", "checkpoint-3/LICENSE"])
 def test_no_file_of_any_checkpoint_of_the_run_is_written_over(capsys, chosen, file):

@@ -139,35 +139,6 @@ def test_integers_under_one_scale_are_refused_too():
         checkpoint.average(files(*({"w": np.int8([n]), "w_scale": np.ones(1)} for n in (1, 3))))
 
 
-@pytest.mark.parametrize(
-    ("names", "shapes"),
-    [
-        (("q.lora_B.weight", "q.lora_A.weight"), [(1, 1), (1, 1)]),
-        (("q.lora_B.weight", "q.lora_A.weight"), [(90, 4), (4, 200)]),
-        (("q/lora_a", "q/lora_b"), [(3, 20, 2), (3, 2, 30)]),
-        (
-            ("q.lora_up.weight", "q.lora_down.weight"),
-            [(8, 2, 1, 1), (2, 5, 3, 3)],
-        ),  # A convolution.
-        (("q.lora_B.weight", "q.lora_A.weight"), [(4, 90), (200, 4)]),  # Both transposed.
-    ],
-)
-def test_lora_factors(names, shapes):
-    rng = np.random.default_rng(0)
-    left, right = (rng.normal(size=shape) for shape in shapes)
-
-    def adapters(*scales):
-        return files(*(dict(zip(names, (a * left, b * right), strict=True)) for a, b in scales))
-
-    with pytest.warns(UserWarning, match="LoRA.* 100% from it"):
-        checkpoint.average(adapters((1, 1), (-1, -1)))
-    # With scales of 1 + x and 1 - x, the gap is x^2 / (1 + x^2).
-    with pytest.warns(UserWarning, match=" 6% from it"):
-        checkpoint.average(adapters((1.25, 1.25), (0.75, 0.75)))
-    checkpoint.average(adapters((1.2, 1.2), (0.8, 0.8)))
-    checkpoint.average(adapters((1, 1), (5, 1)))
-
-
 @pytest.mark.parametrize(("mode", "sign"), [("min", 1), ("max", -1)])
 def test_the_greedy_soup(mode, sign):
     paths = files(*({"w": np.float32(x)} for x in (9, -2, np.nan, 1, 3, -3.5)))

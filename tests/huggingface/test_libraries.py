@@ -139,18 +139,33 @@ def test_peft_with_two_adapters(average):
 
     model, history = peft.get_peft_model(language_model(), config()), []
     model.add_adapter("second", config())
-    for name in "ab":
+    for name in ("checkpoint-1", "checkpoint-2"):
         nudge(model.base_model.model.transformer.h[0].attn.c_attn.lora_B)
         history.append(weights(model))
         model.save_pretrained(name)
-    assert average("a b -o out/") == ""
+    assert average("checkpoint-1 checkpoint-2 -o out/") == ""
     loaded = peft.PeftModel.from_pretrained(language_model(), "out")
     loaded.load_adapter("out/second", "second")
     assert_is_mean(loaded, history)
 
-    for name, options in (("alpha", {"lora_alpha": 16}), ("rank_stabilised", {"use_rslora": True})):
-        peft.get_peft_model(language_model(), config(**options)).save_pretrained(name)
-        assert "adapter's 'scale" in average(f"a {name} -o refused/", status=1)
+    merged = []
+    others = (
+        {"r": 2, "use_rslora": True},
+        {"rank_pattern": {"c_fc": 3}, "alpha_pattern": {"c_fc": 1}},
+    )
+    for name, options in zip("abc", ({}, *others), strict=True):
+        model = peft.get_peft_model(language_model(), config(**options))
+        nudge(model.base_model.model.transformer.h[0].attn.c_attn.lora_B)
+        model.save_pretrained(name)
+        merged.append(weights(model.merge_and_unload()))
+    assert average("a b c -o soup/") == ""
+    for key, found in weights(
+        peft.PeftModel.from_pretrained(language_model(), "soup").merge_and_unload()
+    ).items():
+        np.testing.assert_allclose(found, np.mean([x[key] for x in merged], 0), atol=1e-5)
+
+    peft.get_peft_model(language_model(), config(use_dora=True)).save_pretrained("dora")
+    assert "Merge each" in average("a dora -o refused/", status=1)
 
 
 @pytest.mark.parametrize("kind", ["LoHa", "LoKr"])

@@ -5,21 +5,12 @@ import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-import numpy as np
-
 from ema_jax._files import conventions
 from ema_jax._files.dtypes import DType
 from ema_jax._files.mix.leaves import are_equal
 from ema_jax._files.mix.mix import Source
 from ema_jax._files.plan import Plan
-from ema_jax._files.storage.bucket import each_of
-from ema_jax._files.storage.locations import is_remote
 from ema_jax._paths import Path, name_of
-from ema_jax._text import warn
-
-_LYCORIS_KINDS = {"hada": "LoHa", "lokr": "LoKr"}
-_PROBES = 64
-_LARGEST_GAP = 0.05
 
 
 def check_products(plan: Plan) -> None:
@@ -34,8 +25,6 @@ def check_products(plan: Plan) -> None:
     if len(plan.models) > 1:
         paths = {name_of(key): key for key in keys if key in plan.summed}
         _refuse_other_alphas(plan.models, paths)
-        if np.count_nonzero(plan.shares) > 1 and plan.terms.sources is plan.models:
-            _warn_of_adapters(plan.models, np.array(plan.shares), paths)
 
 
 def _refuse_quantised(
@@ -123,28 +112,6 @@ def _layer_of(name: str) -> str:
     return re.sub(r"[^./]*$", "", name)
 
 
-def _warn_of_adapters(
-    sources: Sequence[Source], shares: np.ndarray, paths: dict[str, Path]
-) -> None:
-    """Warns if the product of the mean factors is far from the mean of the products."""
-    adapters = [*_lora_pairs(paths), *_lycoris_groups(paths)]
-
-    @np.errstate(all="ignore")  # A NaN is the mix's to report.
-    def gap_of(adapter: tuple[str, list[Path]]) -> float:
-        kind, factors = adapter
-        measure = _matrix_product_gap if kind == "LoRA" else _outer_product_gap
-        return float(np.nan_to_num(measure(sources, shares, factors)))
-
-    gaps = each_of(gap_of, adapters, overlap=is_remote(sources[-1].path))
-    if gaps and max(gaps) > _LARGEST_GAP:
-        kind, factors = adapters[int(np.argmax(gaps))]
-        warn(
-            f"The mean of these {kind} factors is not the mean of the adapters: at "
-            f"{name_of(factors[0])!r} their product is {max(gaps):.0%} from it. Merge each adapter "
-            "into its base model, and average those."
-        )
-
-
 def _refuse_other_alphas(sources: Sequence[Source], paths: dict[str, Path]) -> None:
     """Kohya's files keep each adapter's scale as an array beside its factors."""
     *others, last = sources
@@ -157,65 +124,3 @@ def _refuse_other_alphas(sources: Sequence[Source], paths: dict[str, Path]) -> N
                 f"The adapter's scale {name_of(path)!r} is {values[0]} in {other.path} but "
                 f"{values[1]} in {last.path}. Merge each into its base model, and average those."
             )
-
-
-def _lora_pairs(paths: dict[str, Path]) -> Iterator[tuple[str, list[Path]]]:
-    for (left, right), name in itertools.product(conventions.LORA_FACTORS, paths):
-        if left in name and name.replace(left, right) in paths:
-            yield "LoRA", [paths[name], paths[name.replace(left, right)]]
-
-
-def _lycoris_groups(paths: dict[str, Path]) -> list[tuple[str, list[Path]]]:
-    groups: dict[tuple[str, ...], list[Path]] = {}
-    for name, path in paths.items():
-        match = ("hada_" in name or "lokr_" in name) and conventions.LYCORIS_FACTOR.fullmatch(name)
-        if match:
-            groups.setdefault(match.groups(), []).append(path)
-    return [(_LYCORIS_KINDS[key[1]], factors) for key, factors in groups.items()]
-
-
-def _matrix_product_gap(sources: Sequence[Source], shares: np.ndarray, pair: list[Path]) -> float:
-    """Relative to the mean product. A wide product is measured through 64 random columns."""
-    is_flax = "lora_a" in name_of(pair[0]) or "lora_kernel_a" in name_of(pair[0])
-    mean_product = mean_left = mean_right = np.float32(0)
-    for source, share in zip(sources, shares.astype(np.float32), strict=True):
-        left, right = (source.leaves[path].read().astype(np.float32) for path in pair)
-        left, right = _as_matrices(left, right, is_flax)
-        if left.shape[-1] != right.shape[-2] or left.shape[:-2] != right.shape[:-2]:
-            return 0.0
-        if right.shape[-1] > _PROBES:
-            random = np.random.default_rng(0)
-            right = right @ random.standard_normal((right.shape[-1], _PROBES), np.float32)
-        mean_product = mean_product + share * left @ right
-        mean_left = mean_left + share * left
-        mean_right = mean_right + share * right
-    miss = np.linalg.norm(mean_product - np.matmul(mean_left, mean_right))
-    return float(miss / np.linalg.norm(mean_product))
-
-
-def _as_matrices(left: np.ndarray, right: np.ndarray, is_flax: bool) -> tuple[np.ndarray, ...]:
-    if min(left.ndim, right.ndim) < 2:
-        return left.reshape(-1, 1), right.reshape(1, -1)
-    if left.ndim > 3 and not is_flax:  # PyTorch's convolution. Flax stacks layers in front.
-        left = left.reshape(len(left), -1)
-        right = right.reshape(len(right), -1)
-    fits = left.shape[-1] == right.shape[-2]
-    has_lower_rank_if_swapped = left.shape[-1] > right.shape[-1] == left.shape[-2]
-    if not fits or has_lower_rank_if_swapped:  # Some libraries store both transposed.
-        return right, left
-    return left, right
-
-
-def _outer_product_gap(sources: Sequence[Source], shares: np.ndarray, paths: list[Path]) -> float:
-    """The same for the outer product of all the factors, of which the adapter is a linear map.
-
-    The inner product of two outer products is the product of their factors' inner products.
-    """
-    inner_products = np.ones((len(sources) + 1,) * 2)
-    for path in paths:
-        factors = np.stack([source.leaves[path].read().astype(float).ravel() for source in sources])
-        factors = np.vstack([factors, shares @ factors])
-        inner_products *= factors @ factors.T
-    miss = np.append(shares, -1)
-    size = np.append(shares, 0)
-    return float(np.sqrt(abs(miss @ inner_products @ miss) / (size @ inner_products @ size)))

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ema_jax._files import conventions
+from ema_jax._files.adapters import MERGE
 from ema_jax._files.formats.base import Stored
 from ema_jax._files.labels.files import label_by_name, label_files, unreadable_parts
 from ema_jax._files.models import Model
@@ -21,7 +22,7 @@ from ema_jax._text import some_of, warn
 
 _LARGEST = 200 << 20  # Bytes. No config or vocabulary is larger.
 _OBJECTS = "adapter_config.json", "tokenizer.json", "tokenizer_config.json"
-_MERGE = "So equal factors have unequal effects. Merge each into its base model, and average those."
+_MERGE = f"So equal factors have unequal effects. {MERGE}"
 
 
 def check_side_files(plan: Plan) -> None:
@@ -53,7 +54,7 @@ def check_side_files(plan: Plan) -> None:
         for other in spans:
             if other.size != span.size or other.read() != content:
                 with _reading(other.file.path, span.file.path):
-                    keys = _compare(name, other, span)
+                    keys = _compare(name, other, span, is_stacked=bool(plan.new_files))
                 if keys:
                     differences.setdefault(name, f"{name} at {keys} ({other.file.path})")
     for model in models[:-1]:
@@ -91,7 +92,7 @@ def _side_files(model: Model, is_item: bool) -> dict[str, Span]:
     return {name: found[name] for name in names if found[name].size < _LARGEST}
 
 
-def _compare(name: str, other: Span, last: Span) -> str:
+def _compare(name: str, other: Span, last: Span, *, is_stacked: bool) -> str:
     """Of two files that differ: raises if that makes the mean wrong, or else lists the keys."""
     base = name.rpartition("/")[2]
     if base in conventions.TOKENIZER_MODELS:
@@ -106,7 +107,11 @@ def _compare(name: str, other: Span, last: Span) -> str:
         _refuse_unlike("id of the token", paths, (_token_ids(base, x) for x in contents), fix)
         if base not in conventions.CONFIGS:  # tokenizer_config.json is both.
             return ""
-    if base == "adapter_config.json":
+    if base == conventions.PEFT_CONFIG and is_stacked:
+        tokens = ({x: each.get(x) for x in conventions.PEFT_LAYOUT_KEYS} for each in contents)
+        _refuse_unlike("adapter's", paths, tokens, MERGE)
+        contents = [{"base": each.get("base_model_name_or_path")} for each in contents]
+    elif base == conventions.PEFT_CONFIG:
         _refuse_unlike("adapter's", paths, map(_adapter_scale, contents, paths), _MERGE)
     labels = [_label_ids(content) for content in contents]
     shared = labels[0].keys() & labels[1].keys()

@@ -18,7 +18,7 @@ from ema_jax._files.storage.drafts import Draft
 from ema_jax._files.storage.files import File, Span, is_too_deep
 from ema_jax._files.storage.listing import Entry
 from ema_jax._files.storage.locations import Location
-from ema_jax._paths import Path, PyTree, nested
+from ema_jax._paths import Path, PyTree, lies_in, nested
 
 RECORD_KEY = "ema_jax"  # In a format's own metadata.
 
@@ -169,6 +169,7 @@ class Result:
         metadata: Text for safetensors to keep beside the arrays.
         record: What it was made from, for a format that has a place for that.
         dtype: What the user asked the weights to be cast to, if anything.
+        new_files: Side files that replace the template's, by their paths in its tree.
     """
 
     mix: Mix
@@ -177,6 +178,7 @@ class Result:
     metadata: Mapping[str, str] = dataclasses.field(default_factory=dict)
     record: Mapping[str, Any] | None = None
     dtype: DType | None = None
+    new_files: Mapping[Path, bytes] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def types(self) -> dict[Path, ArrayType]:
@@ -193,7 +195,8 @@ class Result:
     def branch(self, prefix: Path, paths: Iterable[Path]) -> "Result":
         """The leaves that have these paths below the prefix."""
         inner = {path: self.paths[(*prefix, *path)] for path in paths}
-        return dataclasses.replace(self, paths=inner, tree=None)
+        files = {x[len(prefix) :]: y for x, y in self.new_files.items() if lies_in(x, prefix)}
+        return dataclasses.replace(self, paths=inner, tree=None, new_files=files)
 
     def send(
         self,

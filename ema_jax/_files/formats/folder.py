@@ -132,7 +132,9 @@ class FolderOfFormats(Format):
 
     def side_files_for(self, result: Result, template: Stored) -> dict[str, Any]:
         """The template's side files, with new bytes for those that would be wrong as copies."""
-        files: dict[str, Any] = dict(template.side_files)
+        files: dict[str, Any] = {
+            name: result.new_files.get((name,), span) for name, span in template.side_files.items()
+        }
         if conventions.ORBAX_COMMIT_FILE in files:  # Orbax's own holds the path that it saved to.
             files[conventions.ORBAX_COMMIT_FILE] = conventions.ORBAX_COMMIT_TEXT
         main = next((part.stored.leaves for part in template.parts if not part.prefix), {})

@@ -48,6 +48,8 @@ class Zarr(Format):
     def is_finished(self, entry: Folder) -> bool | None:
         if entry.file(conventions.LEVANTER_STEP_FILE):
             return True
+        if entry.file(_LEVANTER_MANIFEST):  # It comes before the arrays' values.
+            return False
         step = conventions.BIG_VISION_STEP.fullmatch(entry.path.name)
         last = step and entry_at(entry.path.with_name(f"{step[1]}-LAST"))
         if not step or not isinstance(last, File):
