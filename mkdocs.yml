@@ -23,6 +23,7 @@ nav:
       - evidence.md
       - benchmarks.md
       - architecture.md
+      - peers.md
 theme: readthedocs
 validation:
   anchors: warn

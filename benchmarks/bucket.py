@@ -36,8 +36,7 @@ def run_beside_emulator(
         "KERAS_BACKEND": "jax",
         "JAX_PLATFORMS": "cpu",
     }
-    can_isolate = subprocess.run(["env", *_ISOLATED, "true"]).returncode == 0
-    command = [*(_ISOLATED if can_isolate else []), sys.executable, "-m", module, *arguments]
+    command = [*_ISOLATED, sys.executable, "-m", module, *arguments]
     subprocess.run(command, env=environment, cwd=folder, check=True, timeout=timeout)
 
 

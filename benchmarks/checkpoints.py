@@ -2,7 +2,8 @@
 
 local    four bfloat16 models on disk. It needs 6 times their size in free space. mergekit is timed
          if `mergekit-yaml` is on the PATH.
-orbax    four float32 Orbax steps of 1 GB, with --format same.
+orbax    four float32 Orbax steps of 1 GB, with --format same. The bare program decodes them all
+         and encodes one with tensorstore, which is the real limit.
 bucket   runs in an emulated bucket, with and without a delay for each request.
 follow   its time and memory, over few and many checkpoints.
 growth   the memory that many inputs of many arrays take.
@@ -41,16 +42,15 @@ with open("out", "wb", 0) as output:
         output.write(piece[:size])
     os.fsync(output.fileno())
 """
-BARE_FOLDERS = """
-import os, pathlib
-piece = memoryview(bytearray(1 << 22))
-with open("out", "wb", 0) as output:
-    for path in filter(os.path.isfile, sorted(pathlib.Path("orbax").rglob("*"))):
-        with open(path, "rb", 0) as file:
-            while size := file.readinto(piece):
-                if path.parts[1] == "3":
-                    output.write(piece[:size])
-    os.fsync(output.fileno())
+RECODING = """
+import os, tensorstore as ts
+for name in (f"w{n}" for n in range(15)):
+    bases = [f"file://{os.path.abspath(f'orbax/{step}')}" for step in range(4)]
+    stores = [dict(driver="ocdbt", base=base, path=name) for base in bases]
+    arrays = [ts.open(dict(driver="zarr", kvstore=store)).result() for store in stores]
+    *_, values = [reading.result() for reading in [array.read() for array in arrays]]
+    spec = dict(driver="zarr", kvstore=dict(driver="file", path=f"out/{name}"))
+    ts.open(spec, create=True, schema=arrays[-1].schema).result().write(values).result()
 """
 BY_HAND = """
 import os, jax, orbax.checkpoint as ocp
@@ -124,7 +124,7 @@ def orbax(rounds: int) -> None:
         tree = {f"w{n}": rng.standard_normal((4096, 4096), "f4") * 0.02 for n in range(15)}
         save_orbax(f"orbax/{step}", tree)
     others = {"Orbax and jax.tree.map": [*PYTHON, BY_HAND]}
-    compare(["orbax", "--format=same"], BARE_FOLDERS, others, rounds)
+    compare(["orbax", "--format=same"], RECODING, others, rounds)
 
 
 def compare(flags: list[str], bare: str, others: dict[str, list[str]], rounds: int) -> None:

@@ -1,13 +1,17 @@
 """Time, compile time and peak memory, beside the peers that are installed."""
 
 import argparse
+import resource
+import time
+from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from benchmarks import steps, trees, updates
 from benchmarks.timing import in_turn, print_machine, print_table, ratio
-from ema_jax import ema, switch_ema
+from ema_jax import ema, migrate, switch_ema
 
 TREES = {"transformer": trees.transformer, "resnet50": trees.resnet50, "tiny": trees.tiny_leaves}
 
@@ -65,19 +69,40 @@ def time_training(model: steps.Transformer, batch: tuple[int, int], budget: floa
 
 
 def time_compilation() -> None:
+    def update_by_hand(updates: Any, average: Any, params: Any) -> tuple[Any, Any]:
+        weights = optax.apply_updates(params, updates)
+        return updates, optax.incremental_update(weights, average, 0.001)
+
+    by_hand = optax.GradientTransformation(lambda params: params, update_by_hand)
     shapes = dict(list(trees.transformer(layers=42, width=64).items())[:500])
-    seconds = []
-    for _ in range(5):
-        jax.clear_caches()
-        both = steps.optimizer_steps(shapes, {"without": [], "with": [ema()]})
-        seconds.append([both[label].compile_seconds for label in ("with", "without")])
-    with_ema, without = np.array(seconds).T
-    print(f"Compiling AdamW over 500 leaves, with / without: {ratio(with_ema, without)}", end="")
-    print(f", from {np.median(without):.1f} s\n")
+    seconds: dict[str, list[Any]] = {"ours": [], "by hand": []}
+    for _ in range(3):
+        for label, average in zip(seconds, (ema(), by_hand), strict=True):
+            jax.clear_caches()
+            seconds[label].append(
+                steps.optimizer_steps(shapes, {"": [average]})[""].compile_seconds
+            )
+    ours, theirs = map(np.array, seconds.values())
+    print(f"Compiling AdamW over 500 leaves, ours / by hand: {ratio(ours, theirs)}", end="")
+    print(f", from {np.median(theirs):.1f} s\n")
+
+
+def time_migration() -> None:
+    adam = optax.adam(1e-3)
+    rows = []
+    for count in (2_000, 20_000):
+        params = trees.filled({f"leaf_{n}": (4,) for n in range(count)})
+        state = adam.init(params)
+        start = time.perf_counter()
+        jax.block_until_ready(migrate(state, optax.chain(adam, ema()), params, step=0))
+        seconds = time.perf_counter() - start
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+        rows.append((count, f"{seconds:.1f}", f"{peak:.2f}"))
+    print_table(("Leaves to migrate", "Seconds", "The process's peak GB"), rows)
 
 
 def main() -> None:
-    parts = [*TREES, "options", "training", "compile"]
+    parts = [*TREES, "options", "training", "compile", "migrate"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--scale", type=int, default=1, help="times as many weights in each tree")
@@ -93,6 +118,8 @@ def main() -> None:
         time_training(steps.Transformer(2, 128, "float32"), (32, 128), arguments.seconds)
     if "compile" in arguments.only:
         time_compilation()
+    if "migrate" in arguments.only:
+        time_migration()
 
 
 if __name__ == "__main__":

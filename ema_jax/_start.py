@@ -89,15 +89,14 @@ def start_tree(
             for index, leaf in enumerate(leaves)
         ]
 
-    inputs = weights, Pace(unstarted)
-    is_due = any_in_batch(unstarted) if any(map(is_on_host, averages)) else unstarted
-
     def in_a_branch() -> tuple[list[jax.Array], jax.Array]:
-        return run_once(is_due, start, averages, inputs)
+        if any(map(is_on_host, averages)):  # Under vmap, all members then take the branch.
+            return run_once(any_in_batch(unstarted), start, averages, (weights, Pace(unstarted)))
+        return run_once(unstarted, start, averages, (weights, None))  # Plain copies compile fast.
 
     def in_every_step() -> tuple[list[jax.Array], jax.Array]:
         # The optimizer's kernel has the weights at hand, and a branch would wait for the host.
-        return start(averages, inputs), is_due | True
+        return start(averages, (weights, Pace(unstarted))), unstarted | True
 
     on_gpu = in_every_step if in_one_pass else in_a_branch
     averages, has_ended = lax.platform_dependent(cuda=on_gpu, rocm=on_gpu, default=in_a_branch)
@@ -105,16 +104,16 @@ def start_tree(
 
 
 def _copy(
-    average: jax.Array, residual: None, weights: jax.Array, pace: Pace, *_: Any, **__: Any
+    average: jax.Array, residual: None, weights: jax.Array, pace: Pace | None, *_: Any, **__: Any
 ) -> Stored:
-    """In place of `_kernel.blend`: rounds to nearest, as `init` does, where the rate is true."""
+    """In place of `_kernel.blend`: rounds to nearest, as `init` does, unless the rate is false."""
     if is_averaged(average.dtype):
         weights = widen_keeping_rounding(weights).astype(average.dtype)
-    return lax.select(pace.rate, weights, average), residual
+    return weights if pace is None else lax.select(pace.rate, weights, average), residual
 
 
 def _copy_finite(
-    average: jax.Array, residual: None, weights: jax.Array, pace: Pace, *_: Any, **__: Any
+    average: jax.Array, residual: None, weights: jax.Array, pace: Pace | None, *_: Any, **__: Any
 ) -> Stored:
     copied = _copy(average, residual, weights, pace)[0]
     if is_averaged(average.dtype):

@@ -60,7 +60,7 @@ def test_names_and_signatures_are_pinned():
         ("horizon", "steps decay sigma-rel swa schedule flat start-step every plot json"),
         ("average", f"{OUTPUT} {JOB} {LEAVES} {CHOOSING} weights best metric mode"),
         ("search", f"{OUTPUT} {LEAVES} {CHOOSING} eval mode metric budget log plot"),
-        ("follow", f"{LEAVES} output dtype match from decay once json"),
+        ("follow", f"{LEAVES} output dtype match from until sigma-rel decay once json"),
         (
             "rebuild",
             f"{OUTPUT} {JOB} decay sigma-rel swa schedule flat step item tracked match max-error",

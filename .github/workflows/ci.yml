@@ -29,7 +29,9 @@ jobs:
             3.13
             3.12
             3.11
-      - name: Allow `unshare -rn`, which keeps the trainers off the network
-        if: matrix.stage == 'trainers'
+      - name: Allow `unshare -rn`, which leaves the trainers and the bucket tests loopback alone
+        if: matrix.stage == 'trainers' || matrix.stage == 'slow'
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run ${{ matrix.stage }}
+        env:
+          UV_TORCH_BACKEND: cpu # Or torch brings several GB of CUDA.

@@ -150,3 +150,7 @@ def wait_for_processes(name: str) -> None:
     """Returns once every process has got here."""
     if jax.process_count() > 1:
         multihost_utils.sync_global_devices(f"ema_jax.{name}")
+
+
+def is_committed(array: Any) -> bool:
+    return is_concrete(array) and array.committed

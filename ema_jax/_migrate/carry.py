@@ -14,7 +14,7 @@ import numpy as np
 from jax.dtypes import result_type
 
 from ema_jax._chains import chain_entries, holds, is_average, only_averages
-from ema_jax._devices.placement import is_concrete, scalar_beside
+from ema_jax._devices.placement import is_committed, is_concrete, scalar_beside
 from ema_jax._dtypes import is_key_data, is_narrow, wrapped_key
 from ema_jax._paths import Path, PyTree, name_of
 from ema_jax._trees import by_path, children, is_flax_wrapper, is_tree_leaf, unwrapped
@@ -37,7 +37,7 @@ def is_averages_only(node: Any) -> bool:
 def carry_optimizer_arrays(old: PyTree, new: PyTree, params: PyTree) -> dict[Path, Any]:
     """For each array of `new` outside its averages, which may be a shape, the array of `old`."""
     weights = by_path(params)
-    some_placed_weight = next(filter(_is_committed, weights.values()), None)
+    some_placed_weight = next(filter(is_committed, weights.values()), None)
     arrays = {}
     for new_leaf, old_leaf in _matching_leaves(old, new):
         own_weights = _weights_of(new_leaf, weights)
@@ -195,16 +195,12 @@ def _place_beside_weights(array: Any, own_weights: Any, some_placed_weight: Any)
     """
     if some_placed_weight is None:  # The weights are on the default device.
         return array if isinstance(array, jax.Array) else jnp.asarray(array)
-    neighbour = own_weights if _is_committed(own_weights) else some_placed_weight
+    neighbour = own_weights if is_committed(own_weights) else some_placed_weight
     if is_concrete(array) and _mesh_of(array) == _mesh_of(neighbour):
         return array
     if neighbour is own_weights:
         return jax.device_put(array, own_weights.sharding)
     return scalar_beside(neighbour, array, result_type(array))
-
-
-def _is_committed(array: Any) -> bool:
-    return is_concrete(array) and array.committed
 
 
 def _mesh_of(array: Any) -> Any:

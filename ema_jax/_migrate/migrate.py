@@ -5,12 +5,14 @@ from typing import Any
 
 import jax
 import optax
-from jax.core import Tracer
+from jax.core import Tracer, eval_jaxpr
+from jax.dtypes import result_type
+from jax.interpreters.partial_eval import dce_jaxpr
 from jax.typing import ArrayLike
 
 from ema_jax._arguments import step_count
 from ema_jax._chains import fields, has_fields, is_average, is_trail, with_name
-from ema_jax._devices.placement import copy_like, placed_like, to_numpy
+from ema_jax._devices.placement import copy_like, is_committed, placed_like, scalar_beside, to_numpy
 from ema_jax._devices.shard_over import tracing_weights
 from ema_jax._lookup import find_average, has_ema, list_averages
 from ema_jax._migrate.carry import carry_optimizer_arrays, is_averages_only
@@ -86,9 +88,9 @@ def migrate_with_names(
         raise ValueError("migrate places arrays, so it cannot be traced. Call it outside jit.")
     params = map_leaves(lambda _, leaf: leaf, params)  # The values, if any leaf is mutable.
     with tracing_weights(params):
-        layout = jax.eval_shape(lambda params: tx.init(params), params)
+        init, layout = jax.make_jaxpr(lambda x: tx.init(x), return_shape=True)(params)
     old_state, olds = find_old_averages(old_state, layout)
-    state = _fill_layout(old_state, layout, tx, params)
+    state = _fill_layout(old_state, layout, init, params)
 
     news = group_averages(state)
     kept = match_averages(olds, news)
@@ -111,27 +113,23 @@ def migrate_with_names(
     return state, new_names
 
 
-def _fill_layout(
-    old_state: PyTree, layout: PyTree, tx: optax.GradientTransformation, params: PyTree
-) -> PyTree:
-    """`layout`, filled with the optimizer's old arrays and with the averages of `tx.init`."""
-
-    def fresh_averages(params: PyTree) -> dict[Path, Any]:
-        averages: dict[Path, Any] = {}
-
-        def collect(path: Path, node: Any) -> Any:
-            if is_averages_only(node):
-                averages.setdefault(path, node)
-            return node
-
-        map_leaves(collect, tx.init(params), is_leaf=is_averages_only)
-        return averages
-
-    nodes = carry_optimizer_arrays(old_state, layout, params)
-    with tracing_weights(params):
-        # Under jit the compiler drops the optimizer's fresh moments, so they take no memory.
-        nodes |= jax.jit(fresh_averages)(params)
-    return map_leaves(lambda path, _: nodes[path], layout, is_leaf=is_averages_only)
+def _fill_layout(old_state: PyTree, layout: PyTree, init: Any, params: PyTree) -> PyTree:
+    """`layout`, filled with the optimizer's old arrays and with the averages of `init`, a jaxpr."""
+    carried = carry_optimizer_arrays(old_state, layout, params)
+    filled = map_leaves(lambda path, x: carried.get(path, x), layout, is_leaf=is_averages_only)
+    leaves, structure = jax.tree.flatten(filled)
+    is_missing = [isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves]
+    # The optimizer's fresh moments must take no memory. jit would drop them too, but XLA's time
+    # and memory grow with the square of the leaves.
+    needed, _ = dce_jaxpr(init.jaxpr, is_missing, instantiate=True)
+    placed = next(filter(is_committed, jax.tree.leaves(params)), None)
+    fresh = (
+        x if is_committed(x) else scalar_beside(placed, x, result_type(x))
+        for x in eval_jaxpr(needed, init.consts, *jax.tree.leaves(params))
+    )
+    return structure.unflatten(
+        next(fresh) if missing else leaf for leaf, missing in zip(leaves, is_missing, strict=True)
+    )
 
 
 def _check_arguments(started: list[Average], step: ArrayLike | None, average: PyTree) -> None:

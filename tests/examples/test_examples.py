@@ -155,3 +155,11 @@ def test_the_page_gives_the_pinned_version(trainer):
     requirements = (EXAMPLES / "requirements" / f"{trainer}.txt").read_text()
     (pin,) = re.findall(rf"^[\w-]*{trainer}==\S+", requirements, re.MULTILINE)
     assert f"`{pin}`" in page_sections()[SCRIPTS[trainer]]
+
+
+@pytest.mark.slow
+def test_in_flow_matching_the_averages_beat_the_raw_weights(tmp_path):
+    command = [sys.executable, EXAMPLES / "flow_matching.py", tmp_path / "snapshots"]
+    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    raw, tracked, rebuilt = (float(line.rpartition(": ")[2]) for line in printed.splitlines())
+    assert max(tracked, rebuilt) < raw

@@ -257,8 +257,8 @@ def test_a_layer_whose_one_weight_is_called_value(tmp_path, how):
 
 def test_the_work_on_uncommitted_leaves_is_linear(monkeypatch):
     looks = []
-    is_concrete = carry.is_concrete
-    monkeypatch.setattr(carry, "is_concrete", lambda leaf: looks.append(1) or is_concrete(leaf))
+    is_committed = carry.is_committed
+    monkeypatch.setattr(carry, "is_committed", lambda leaf: looks.append(1) or is_committed(leaf))
     params = {f"w{index}": jnp.ones(2) for index in range(100)}
     migrate(ADAM.init(params), ADAM, params)
     assert 100 <= len(looks) < 1000  # Looking through all weights for each moment takes 20,000.
