@@ -80,7 +80,7 @@ def draw(
         configs = map(ema_jax.schedules.to_config, sweep.targets)
         widths = [config.get("sigma_rel", 0) for config in configs]
         ax.plot(widths, sweep.scores, "o-", markersize=3, label=f"seed {seed}")
-    ax.set(xlabel="the average's width, sigma_rel (0 is the raw weights)")
+    ax.set(xlabel="the average's width, sigma_rel")
     ax.set(ylabel="sliced Wasserstein distance, x 1,000", ylim=(0, None))
     ax.legend()
     figure.savefig(path, dpi=100)

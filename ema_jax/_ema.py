@@ -26,6 +26,7 @@ from ema_jax._kernel import step_tree
 from ema_jax._mask import apply_mask
 from ema_jax._options import check_leaves, check_options, check_state
 from ema_jax._paths import Path, PyTree, name_of
+from ema_jax._rounding import may_need_dither
 from ema_jax._start import is_unstarted, start_tree
 from ema_jax._state import ParamsEmaState
 from ema_jax._trees import by_path, is_placeholder, map_leaves, pair_up
@@ -124,6 +125,7 @@ def ema(
             scheduled_rate,
             state.ema_step,
             may_skip=schedule._skips,
+            may_be_tiny=may_need_dither(decay),
             skip_nonfinite=skip_nonfinite,
             sharding=sharding,
         )
@@ -216,12 +218,18 @@ def ema_update(
     schedule = resolve(decay, dynamic, start_step, every)
     step = step_count(step)
     average, _, _ = _jitted_step(
-        ema, None, params, schedule.rate(step), step, may_skip=schedule._skips
+        ema,
+        None,
+        params,
+        schedule.rate(step),
+        step,
+        may_skip=schedule._skips,
+        may_be_tiny=may_need_dither(decay),
     )
     return average
 
 
-_jitted_step = jax.jit(step_tree, static_argnames="may_skip")
+_jitted_step = jax.jit(step_tree, static_argnames=("may_skip", "may_be_tiny"))
 
 
 def _averaged_part(average: PyTree, params: PyTree) -> PyTree:

@@ -76,7 +76,8 @@ def blend(
     old = average.astype(wide)
     target = widen_keeping_rounding(weights).astype(wide)
     if residual is None:
-        new = _move_towards(old, target, pace.rate, pace.dither)
+        # A 16-bit average gets its own noise below.
+        new = _move_towards(old, target, pace.rate, pace.dither if seed is None else None)
     else:
         new, residual = _move_compensated(old, residual, target, pace.rate)
     if seed is not None:
@@ -92,10 +93,13 @@ def step_tree(
     step: jax.Array,
     *,
     may_skip: bool = False,
+    may_be_tiny: bool = True,
     skip_nonfinite: bool = False,
     sharding: ShardOver | None = None,
 ) -> tuple[PyTree, PyTree, jax.Array]:
     """`blend` on every leaf. With `may_skip`, a step whose rate is 0 touches no leaf.
+
+    Unless the rate `may_be_tiny`, it needs no dither, which costs a CPU a tenth of the update.
 
     Returns:
         The next average and residual, and the rate used: 0 if non-finite weights were skipped.
@@ -111,7 +115,8 @@ def step_tree(
         weights, step = inputs
         if skip_nonfinite:
             rate = jnp.where(all_finite(weights, step), rate, 0)
-        return _blend_leaves(stored, weights, rate, step), rate
+        pace = Pace(rate, dither_for(rate, step) if may_be_tiny else None)
+        return _blend_leaves(stored, weights, pace, step), rate
 
     if may_skip:
         is_due = rate != 0
@@ -129,9 +134,8 @@ def step_tree(
 
 
 def _blend_leaves(
-    stored: list[Stored], weights: list[jax.Array], rate: jax.Array, step: jax.Array
+    stored: list[Stored], weights: list[jax.Array], pace: Pace, step: jax.Array
 ) -> list[Stored]:
-    pace = Pace(rate, dither_for(rate, step))
     leaves = []
     for index, ((average, residual), target) in enumerate(zip(stored, weights, strict=True)):
         seed = leaf_seed(step, index) if is_narrow(average.dtype) else None

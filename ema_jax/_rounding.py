@@ -17,6 +17,11 @@ _GOLDEN_RATIO = 0x9E3779B9  # Its fractional part, in 32 bits.
 _DITHERED_RATES = 1e-20, 0.99e-4
 
 
+def may_need_dither(decay: Any) -> bool:
+    """False for a plain number whose rate is never tiny."""
+    return not (isinstance(decay, int | float) and 1 - decay >= _DITHERED_RATES[1])
+
+
 def dither_for(rate: jax.Array, step: jax.Array) -> jax.Array:
     """This step's noise for `dithered`, which is 0 unless the rate is tiny.
 
@@ -32,9 +37,9 @@ def dither_for(rate: jax.Array, step: jax.Array) -> jax.Array:
     return jnp.where(is_tiny, noise * 2.0**-_FLOAT32_MANTISSA_BITS / rate, 0)
 
 
-def dithered(gap: jax.Array, old: jax.Array, dither: jax.Array) -> jax.Array:
+def dithered(gap: jax.Array, old: jax.Array, dither: jax.Array | None) -> jax.Array:
     """`gap`, such that `rate * gap` has the noise. A gap of 0 gets none: constants never drift."""
-    if old.dtype != jnp.float32:
+    if dither is None or old.dtype != jnp.float32:
         return gap
     exponent = lax.bitcast_convert_type(old, jnp.uint32) & np.uint32(_FLOAT32_EXPONENT)
     power_of_two = lax.bitcast_convert_type(exponent, jnp.float32)

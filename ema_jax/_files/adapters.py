@@ -132,8 +132,8 @@ def _keeps_config(output: Output, adapter: _Adapter) -> bool:
 def _check_can_be_stacked(adapter: _Adapter | None, model: Model, last: _Adapter) -> None:
     def refuse(problem: str) -> ValueError:
         return ValueError(
-            f"Of separate runs only plain LoRA adapters can be averaged, and {model.path} "
-            f"{problem}. {MERGE}"
+            "Adapters of separate runs can be stacked only if they are plain LoRA on the same "
+            f"layers, and {model.path} {problem}. {MERGE}"
         )
 
     if adapter is None:

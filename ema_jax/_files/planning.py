@@ -12,7 +12,7 @@ from ema_jax._files.alike import check_order
 from ema_jax._files.checkpoints import Checkpoint
 from ema_jax._files.decision import Decision, decide
 from ema_jax._files.dtypes import DType
-from ema_jax._files.formats.folder import is_step_name
+from ema_jax._files.formats.folder import is_named_as_a_step
 from ema_jax._files.labels.layout import Copy
 from ema_jax._files.metrics import check_histories
 from ema_jax._files.mix.leaves import are_equal, leaf_of
@@ -141,10 +141,10 @@ def plan_models(
 
 
 def _steps_of_listed(models: Sequence[Model]) -> list[StepNumber] | None:
-    """None unless they are one run. `lora_1` and `lora_2` may not be, and stacking suits both."""
+    """None unless they are one run. Adapters `42` and `43` may be seeds, so they are stacked."""
     paths = [model.path for model in models]
     steps = steps_in_names(paths)
-    has_step_name = any(map(is_step_name, (paths[-1].name, paths[-1].parent.name)))
+    has_step_name = any(map(is_named_as_a_step, (paths[-1].name, paths[-1].parent.name)))
     if not steps or (has_peft_name(models[-1]) and not has_step_name):
         return None
     check_histories(

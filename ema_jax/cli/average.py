@@ -61,6 +61,6 @@ def chosen_steps(
     if others or isinstance(entry_at(location(first)), File):
         raise ValueError(
             f"--last and the like choose from one folder, and got {', '.join(arguments.files)}. "
-            "Name the run's folder, or drop the flag."
+            "Name one run's folder, or drop the flag and list the checkpoints themselves."
         )
     return choose_steps(location(first), selection)

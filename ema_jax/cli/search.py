@@ -186,7 +186,7 @@ class _Search:
             print(printable(line), file=sys.stderr)
         return score
 
-    def _fail(self, candidate: Candidate, error: ValueError, *, is_fatal: bool = False) -> None:
+    def _fail(self, candidate: Candidate, error: Exception, *, is_fatal: bool = False) -> None:
         text = str(error) if isinstance(error, Failure) else printable(error)
         if is_fatal or candidate is BASELINE:
             path = printable(self.inputs[candidate.indexes[-1]].path)

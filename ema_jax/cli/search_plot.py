@@ -42,16 +42,18 @@ def draw_search(
         points = sorted((place(each), y) for each, y in shown.items() if each.family == family)
         style = "s" if family in ("single", "stored average", "soup") else "o-"
         ax.plot(*zip(*points, strict=True), style, label=_LABELS.get(family, family))
-    for each, y in shown.items():
+    # The points near the best crowd together, so they get numbers, and the legend their names.
+    for number, (each, y) in enumerate(shown.items(), 1):
+        ax.annotate(str(number), (place(each), y), (4, 3), textcoords="offset points", fontsize=7)
         name = printable(each.name if len(each.name) < _LONGEST_NAME else f"…{each.name[-30:]}")
-        name += "" if y == scored[each] else f" ({scored[each]:.3g})"
-        style = {"textcoords": "offset points", "fontsize": 6, "rotation": 25, "parse_math": False}
-        ax.annotate(name, (place(each), y), (3, 3), in_layout=False, **style)
-    ax.plot(place(best), shown[best], "*", markersize=14, label="best")
+        label = f"{number}. {name}: {scored[each]:.4g}" + ", off the scale" * (y != scored[each])
+        marker = "*" if each == best else "" if y == scored[each] else "x"
+        ax.plot(place(each), y, marker=marker, linestyle="", color="k", markersize=11, label=label)
     models = "share of the second model" if is_a_line else "models in the soup"
     ax.set(xlabel="mean lag (steps)" if steps else models, ylabel="score")
     if not steps and not is_a_line:
         ax.set_xticks(sorted(set(map(place, shown))))
     ax.margins(0.15)
-    ax.legend(fontsize=8)
+    for text in ax.legend(fontsize=7, loc="upper left", bbox_to_anchor=(1, 1)).get_texts():
+        text.set_parse_math(False)
     plot.save()

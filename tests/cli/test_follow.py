@@ -418,3 +418,21 @@ def test_a_state_of_the_wrong_types(capsys, change):
     content = json.loads(file.read_text())
     file.write_text(json.dumps(content | {"state": content["state"] | change}))
     assert once() == 1 and "follow.json is damaged" in capsys.readouterr().err
+
+
+def test_one_resume_is_reported_once(doubts):
+    for step in (1, 2, 3):
+        save(step, step)
+    assert once() == 0
+    for step in (2, 3):
+        save(step, 9)
+        assert once() == 0
+    assert "abandoned steps 2, 3" in doubts.pop()
+
+
+def test_it_ends_at_a_last_step_that_is_not_finite(monkeypatch, doubts):
+    save(1, 1), save(2, np.nan)
+    looks = iter(range(5))
+    monkeypatch.setattr(command.time, "sleep", lambda _: next(looks))
+    assert main("follow run -o kept --until 2".split()) == 0
+    assert kept() == ("checkpoint-1", 1) and "is skipped" in doubts.pop()

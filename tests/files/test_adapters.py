@@ -23,7 +23,7 @@ def adapter(name, seed, r=2, **options):
     return arrays
 
 
-@pytest.mark.parametrize("names", ["a b c", "lora_1 lora_2 lora_3"])
+@pytest.mark.parametrize("names", ["a b c", "lora_1 lora_2 lora_3", "42 43 44"])
 @pytest.mark.parametrize("file", ["", "/adapter_model.safetensors"])
 def test_a_stack_is_the_mean_of_the_merged_models(names, file):
     names = names.split()

@@ -58,6 +58,10 @@ class _Unusable(Exception):
     """A checkpoint that cannot be folded in, at least for now."""
 
 
+class _NotFinite(_Unusable):
+    """One that is whole, and so is not worth waiting for."""
+
+
 class Follower:
     """Keeps the average of one run in one folder.
 
@@ -157,8 +161,8 @@ class Follower:
                 assert self.state is not None
                 yield Taken(each.path, each.step, 1 / self.state.weight)
         self._glance = glance
-        has_passed = any(step > self._until for step in run.finished)
-        self.has_ended = has_passed or (self.state is not None and self.state.step >= self._until)
+        self.has_ended |= any(step > self._until for step in run.finished)
+        self.has_ended |= self.state is not None and self.state.step >= self._until
 
     def _take(self, step: Step, version: object, is_newest: bool, is_last_look: bool) -> bool:
         """Whether it could be folded in."""
@@ -175,6 +179,7 @@ class Follower:
             later = " It is tried again if it changes." if is_newest else ""
             warn(f"{step.path} is skipped. {problem}{later}")
             self._tried[step.path] = version
+            self.has_ended |= isinstance(problem, _NotFinite) and step.step == self._until
             return False
         self._tried.clear()
         return True
@@ -267,6 +272,7 @@ class Follower:
             name=_step_name(checkpoint.stored),
             run=self._path_to_run,
             taken=taken,
+            abandoned=state.abandoned if state else [],
             losses=(state and state.losses) or dict([*logged_losses(step.path).items()][-1:]),
         )
         self._commit(self._checked_plan(checkpoint, following), following)
@@ -302,7 +308,7 @@ class Follower:
             # Later checkpoints would have to share these values with the first one.
             if mix.diverged:
                 path, _ = mix.diverged[0]
-                raise _Unusable(f"{name_of(path)!r} has NaN or infinite values.")
+                raise _NotFinite(f"{name_of(path)!r} has NaN or infinite values.")
             step = self._step_plan(plan, self._average(following, new), following)
             self.plan = write(lambda: step)
         finally:
@@ -343,7 +349,9 @@ def _unless_it_changes(path: Location, version: object) -> Iterator[None]:
     """An error stands only if it is no fault of this checkpoint's values, or of its writer."""
     try:
         yield
-    except (NotFinite, Diverged, Changed, Damaged, Incomplete) as error:
+    except (NotFinite, Diverged) as error:
+        raise _NotFinite(error) from None
+    except (Changed, Damaged, Incomplete) as error:
         raise _Unusable(error) from None
     except (ValueError, FileNotFoundError):
         if version_of(path) == version:

@@ -62,15 +62,21 @@ class Identity:
         # Later on, a trainer that keeps its best checkpoints may delete its newest.
         has_lost_newest = not self._has_looked and run.steps and run.steps[-1].step < state.step
         self._has_looked = True
+        abandoned = []
         if same and (changed or has_lost_newest):
             resumed = max(step for step in same if step < min(changed, default=state.step))
-            abandoned = [str(step) for step in state.taken if step > resumed]
-            warn(
-                f"{run.path} has gone back to step {resumed}. The average keeps the abandoned "
-                f"steps {some_of(abandoned, 20)}, and goes on after step {state.step}."
-            )
-        where = self._path_to_run if same else state.run
-        return dataclasses.replace(state, run=where, taken=state.taken | changed)
+            abandoned = [x for x in state.taken if x > resumed and x not in state.abandoned]
+            if abandoned:
+                warn(
+                    f"{run.path} has gone back to step {resumed}. The average keeps the abandoned "
+                    f"steps {some_of(map(str, abandoned), 20)}, and goes on after {state.step}."
+                )
+        return dataclasses.replace(
+            state,
+            run=self._path_to_run if same else state.run,
+            taken=state.taken | changed,
+            abandoned=state.abandoned + abandoned,
+        )
 
     def check_history(self, state: State, path: Location) -> None:
         """A checkpoint of transformers still shows the losses of steps that are gone."""
@@ -117,6 +123,7 @@ class Identity:
         moved = f' If the run was only moved, set "run" to "{self._path_to_run}" in {file}.'
         return ValueError(
             f"{self._folder} holds the average of {state.run}, and nothing shows that {run} is "
-            "that run: it does not begin with a step as it was taken. An average cannot forget, so "
-            f"choose another output.{moved if is_moved else ''}"
+            "that run: it does not begin with a step as it was taken. If it resumed, the step that "
+            "it resumed from is gone. An average cannot forget, so choose another output."
+            f"{moved if is_moved else ''}"
         )

@@ -28,6 +28,7 @@ class State:
         run: The path to its run from the output's folder, so that the two can move together.
         taken: Each step, with a checksum of its weights in the run. Version 1 noted only the last.
         losses: A loss that transformers logged early in the run.
+        abandoned: Those that the run has since gone back on.
         contents: A checksum of the names and sizes in its step, once that is whole.
     """
 
@@ -38,6 +39,7 @@ class State:
     run: str
     taken: dict[StepNumber, int]
     losses: dict[str, str] | None
+    abandoned: list[StepNumber]
     contents: int | None = None
 
     @property
@@ -123,6 +125,7 @@ def _state(stored: dict[str, Any]) -> State:
         run=_typed(stored["run"], str),
         taken={_typed(step, int | float): _typed(crc, int) for step, crc in stored["taken"]},
         losses=_typed(stored["losses"], dict | None),
+        abandoned=[_typed(step, int | float) for step in stored.get("abandoned", ())],
         contents=_typed(stored.get("contents"), int | None),
     )
     is_a_name = state.name.strip(".") and "/" not in state.name  # That entry will be removed.
