@@ -29,6 +29,7 @@ from ema_jax._paths import Path, name_of
 MERGE = "Merge each adapter into its base model, and average those."
 
 _PEFT_FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
+_FACTOR_WORD = re.compile("lora|hada_|lokr_")
 # With any other start, such as PiSSA's, PEFT changes the base model as it loads the adapter.
 _PLAIN_STARTS = True, False, None, "gaussian", "eva", "orthogonal"
 _VARIANTS = re.compile(
@@ -83,15 +84,24 @@ def stack_adapters(
 
 
 def check_no_factors(models: Sequence[Model], summed: Collection[Path]) -> None:
-    """Refuses to sum the factors of a product, unless the inputs share all of them but one."""
+    """Refuses to sum the factors of an adapter, unless the inputs share all of them but one.
+
+    Where the layer's own weights were trained too, they are no adapter, but weights like the rest.
+    """
     *others, last = models
-    for factors in _products({name_of(key): key for key in sorted(summed)}):
-        differing = [
-            key
-            for key in factors
-            if not all(are_equal(other.leaves.get(key), last.leaves[key]) for other in others)
-        ]
-        if len(differing) > 1:
+    keys = {name_of(key): key for key in sorted(summed)}
+
+    def differs(key: Path) -> bool:
+        return not all(are_equal(other.leaves.get(key), last.leaves[key]) for other in others)
+
+    def has_trained_base(factor: Path) -> bool:
+        layer = _FACTOR_WORD.split(name_of(factor))[0]
+        own = (y for x, y in keys.items() if x.startswith(layer) and not _FACTOR_WORD.search(x))
+        return bool(layer) and any(map(differs, own))
+
+    for factors in _products(keys):
+        differing = list(filter(differs, factors))
+        if len(differing) > 1 and not has_trained_base(factors[0]):
             raise ValueError(
                 f"{name_of(differing[0])!r} in {last.path} is a factor of an adapter, and for "
                 f"separate runs the mean of the factors is not that of the adapters. {MERGE} If "
