@@ -235,7 +235,7 @@ def commands(emulator):
         checkpoint.save(
             f"gs://bucket/job/checkpoint-{step}/model.safetensors", {"w": np.float32([step])}
         )
-        assert main("follow gs://bucket/job -o gs://bucket/kept --once".split()) == 0
+        assert main("follow gs://bucket/job -o gs://bucket/kept --once --decay 1".split()) == 0
     assert checkpoint.average(checkpoint.steps("gs://bucket/kept"))["w"] == 3
     assert len([name for name in emulator.objects() if name.startswith("kept/")]) == 3
 

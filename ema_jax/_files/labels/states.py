@@ -76,7 +76,7 @@ def _by_fields(node: Branch, root: Branch) -> Reason | None:
     if library == "optax" and len(node.children) < 3 and not is_in_a_chain:
         moments = [child for child in node.children.values() if child.children and child.floats]
         outside = (x for x in root.descendants() if x.children and not x.lies_in(node))
-        if not moments or not any(has_leaves_of(x, moments[0].floats) for x in outside):
+        if not moments or not any(has_leaves_of(x, y.floats) for x in outside for y in moments):
             return None
     return Reason(f"has the fields of a state of {library}", "structure")
 
