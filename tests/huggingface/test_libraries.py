@@ -169,7 +169,7 @@ def test_peft_with_two_adapters(average):
 
 
 @pytest.mark.parametrize("kind", ["LoHa", "LoKr"])
-def test_pefts_other_products_warn(average, kind):
+def test_pefts_other_products_are_refused(average, kind):
     import peft
     import torch
 
@@ -178,7 +178,7 @@ def test_pefts_other_products_warn(average, kind):
         peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(8, 8)), config).save_pretrained(
             name
         )
-    assert f"these {kind} factors" in average("a b -o out/")
+    assert "Merge each adapter" in average("a b -o out/", status=1)
 
 
 def test_sentence_transformers(average):
