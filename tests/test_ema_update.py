@@ -11,7 +11,7 @@ import pytest
 from flax.core import freeze
 
 from ema_jax import ema_init, ema_update, schedules, select
-from tests.reference import float64_average, warm_decays
+from tests.reference import float64_average, needs, warm_decays
 
 NOISE = np.random.default_rng(0).normal(size=(30, 1000)).astype(np.float32)
 
@@ -188,6 +188,7 @@ def test_bad_input(call, message):
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_weights_in_refs(wrap):
+    needs("jax", "0.10")
     params = {"w": jax.new_ref(jnp.ones(2, jnp.bfloat16))}
     average = ema_init(params)
     params["w"][...] += 2
