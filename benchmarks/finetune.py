@@ -52,6 +52,9 @@ SEARCH = "the same run, `search`"
 FOLLOW = "the same run, `follow`"
 DECAY = "linear decay"
 
+# `follow`'s flags, to compare with its default. A decay of 1 is the plain mean.
+OTHER_WIDTHS = "--sigma-rel=0.05", "--sigma-rel=0.1", "--sigma-rel=0.2", "--decay=1"
+
 Result = dict[str, Any]
 
 
@@ -188,10 +191,10 @@ class Run:
 
     def shipped(self, ema_jax: Sequence[str]) -> pathlib.Path:
         """What this side gives with no more evaluations: `follow`'s average, or the decay's end."""
-        if self.schedule == LINEAR:
-            return self.last_checkpoint
-        self.follow(ema_jax)
-        return self.folder / "kept" / self.last_checkpoint.name
+        return self.last_checkpoint if self.schedule == LINEAR else self.followed(ema_jax)
+
+    def followed(self, ema_jax: Sequence[str], *flags: str) -> pathlib.Path:
+        return self.folder / self.follow(ema_jax, *flags)["output"] / self.last_checkpoint.name
 
     def validate(self, ema_jax: Sequence[str] = ()) -> Result:
         model = self.shipped(ema_jax)
@@ -213,14 +216,16 @@ class Run:
 
         return run_once(self.folder / "search.json", stage)
 
-    def follow(self, ema_jax: Sequence[str]) -> Result:
-        def stage() -> Result:
-            output = self.folder / "kept"
-            remove_folder(output)  # `follow` would resume, and its cost would come out too low.
-            stdout_of([*ema_jax, "follow", self.checkpoints, "-o", f"{output}/", "--once"])
-            return {}
+    def follow(self, ema_jax: Sequence[str], *flags: str) -> Result:
+        name = "".join(("follow", *flags))
 
-        return run_once(self.folder / "follow.json", stage)
+        def stage() -> Result:
+            output = self.folder / name
+            remove_folder(output)  # `follow` would resume, and its cost would come out too low.
+            stdout_of([*ema_jax, "follow", self.checkpoints, "-o", f"{output}/", "--once", *flags])
+            return {"output": name}
+
+        return run_once(self.folder / f"{name}.json", stage)
 
 
 def tune(work: pathlib.Path, schedule: str, ema_jax: Sequence[str]) -> list[Run]:
@@ -276,6 +281,18 @@ def print_losses(losses: dict[str, list[float]]) -> None:
     print_table(("Minus linear decay", *columns), rows)
 
 
+def print_gains(last: Sequence[float], losses: dict[str, list[float]]) -> None:
+    """How far each average of the constant-rate runs gets below their last checkpoints."""
+    gains = {method: np.subtract(last, values) for method, values in losses.items()}
+    rows = []
+    for method, by_seed in gains.items():
+        share = by_seed.mean() / gains[SEARCH].mean()
+        rows.append(
+            (method, *(f"{gain:.3f}" for gain in (*by_seed, by_seed.mean())), f"{share:.0%}")
+        )
+    print_table(("Gain", *(f"Seed {seed}" for seed in SEEDS), "Mean", "Of `search`'s"), rows)
+
+
 def print_tuning(tuning: dict[str, list[Run]]) -> None:
     rows = []
     for schedule, runs in tuning.items():
@@ -324,7 +341,7 @@ def main() -> None:
     parser.add_argument(
         "work",
         type=pathlib.Path,
-        help="a folder for about 21 GB of models; a rerun repeats no stage that finished there",
+        help="a folder for about 30 GB of models; a rerun repeats no stage that finished there",
     )
     parser.add_argument(
         "--ema-jax",
@@ -350,10 +367,15 @@ def main() -> None:
     searches = [run.search(ema_jax) for run in seeds[CONSTANT]]
     losses[SEARCH] = [run.test(run.folder / "best") for run in seeds[CONSTANT]]
     losses[DECAY] = [run.test(run.last_checkpoint) for run in seeds[LINEAR]]
+    averages = {SEARCH: losses[SEARCH], FOLLOW: losses[FOLLOW]}
+    for flag in OTHER_WIDTHS:
+        tested = [run.test(run.followed(ema_jax, flag)) for run in seeds[CONSTANT]]
+        averages[f"the same run, `follow {flag}`"] = tested
     pretrained = run_once(work / "test-pretrained.json", lambda: score(work, MODEL, "test"))
 
     print(f"Before fine-tuning, the test loss is {pretrained['loss']:.3f} nats per token.\n")
     print_losses(losses)
+    print_gains(losses[LAST], averages)
     print_tuning(tuning)
     print_searches(searches)
     print_costs(tuning, seeds, searches, follows)

@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ema_jax._files import conventions
+from ema_jax._files.alike import one_that_differs
 from ema_jax._files.dtypes import DType
-from ema_jax._files.mix.leaves import Indexed, Leaf, are_equal
+from ema_jax._files.mix.leaves import Indexed, Leaf
 from ema_jax._files.mix.mix import NotFinite
 from ema_jax._files.mix.slices import Slice, index_of
 from ema_jax._files.models import Model
@@ -61,6 +62,11 @@ def has_peft_name(model: Model) -> bool:
     return any(x.stored.path.name == conventions.PEFT_FILE for x in model.checkpoint.stored.walk())
 
 
+def lora_scale(config: Mapping[str, Any], alpha: float, rank: float) -> float:
+    """What PEFT multiplies the product of an adapter's factors by."""
+    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+
 def stack_adapters(
     models: Sequence[Model], shares: Sequence[float], output: Output | None
 ) -> Stack:
@@ -88,11 +94,8 @@ def check_no_factors(models: Sequence[Model], summed: Collection[Path]) -> None:
 
     Where the layer's own weights were trained too, they are no adapter, but weights like the rest.
     """
-    *others, last = models
     keys = {name_of(key): key for key in sorted(summed)}
-
-    def differs(key: Path) -> bool:
-        return not all(are_equal(other.leaves.get(key), last.leaves[key]) for other in others)
+    differs = functools.partial(one_that_differs, models)
 
     def has_trained_base(factor: Path) -> bool:
         layer = _FACTOR_WORD.split(name_of(factor))[0]
@@ -103,9 +106,9 @@ def check_no_factors(models: Sequence[Model], summed: Collection[Path]) -> None:
         differing = list(filter(differs, factors))
         if len(differing) > 1 and not has_trained_base(factors[0]):
             raise ValueError(
-                f"{name_of(differing[0])!r} in {last.path} is a factor of an adapter, and for "
-                f"separate runs the mean of the factors is not that of the adapters. {MERGE} If "
-                "these are steps of one run, name that run's folder, or pass --include '*'."
+                f"{name_of(differing[0])!r} in {models[-1].path} is a factor of an adapter, and "
+                f"for separate runs the mean of the factors is not that of the adapters. {MERGE} "
+                "If these are steps of one run, name that run's folder, or pass --include '*'."
             )
 
 
@@ -201,13 +204,13 @@ def _read_stacked(
 
 
 def _scale(adapter: _Adapter, layer: str, rank: int) -> float:
-    """What PEFT multiplies the product by. The first pattern that ends a layer's name counts."""
+    """The first of the config's patterns that ends a layer's name gives its alpha."""
     config = adapter.config
     with parsing(adapter.file, "no config of PEFT's", re.error):
         patterns = (config.get("alpha_pattern") or {}).items()
         own = (alpha for key, alpha in patterns if re.match(rf"(.*\.)?({key})$", layer))
         alpha = next(own, config["lora_alpha"])
-        return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        return lora_scale(config, alpha, rank)
 
 
 def _config(last: dict[str, Any], ranks: Mapping[str, int]) -> bytes:

@@ -5,7 +5,8 @@ import shlex
 from collections.abc import Collection, Sequence
 
 from ema_jax._files.checkpoints import Checkpoint
-from ema_jax._files.mix.leaves import Leaf, Missing
+from ema_jax._files.mix.leaves import Leaf, Missing, are_equal
+from ema_jax._files.mix.mix import Source
 from ema_jax._files.models import Model
 from ema_jax._files.plan import Request
 from ema_jax._paths import Path, name_of
@@ -60,6 +61,12 @@ def _fix_for(key: Path, holder: Model, *, is_missing: bool) -> str:
 
 def _described(leaf: Leaf | None) -> str:
     return "missing" if leaf is None else f"{leaf.dtype}{list(leaf.shape)}"
+
+
+def one_that_differs(sources: Sequence[Source], key: Path) -> Source | None:
+    """An input whose leaf has other bits than the last one's, or None if all share it."""
+    *others, last = sources
+    return next((x for x in others if not are_equal(x.leaves.get(key), last.leaves[key])), None)
 
 
 def check_order(steps: Sequence[Checkpoint]) -> None:

@@ -5,10 +5,9 @@ import shlex
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from ema_jax._files.alike import check_alike
+from ema_jax._files.alike import check_alike, one_that_differs
 from ema_jax._files.labels.branches import Branch
 from ema_jax._files.labels.keys import parts_of
-from ema_jax._files.mix.leaves import are_equal
 from ema_jax._files.models import Model
 from ema_jax._files.plan import STACKED, Request
 from ema_jax._paths import NoMatch, Path, matching, name_of
@@ -110,7 +109,7 @@ def _matching(models: Sequence[Model], patterns: Sequence[str]) -> set[Path]:
 
 def _check_unknown(models: Sequence[Model], settled: Collection[Path]) -> None:
     """An unknown array can be copied only if all the inputs share it."""
-    *others, last = models
+    last = models[-1]
     for group in last.checkpoint.layout.groups:
         if group.role != "unknown":
             continue
@@ -119,7 +118,7 @@ def _check_unknown(models: Sequence[Model], settled: Collection[Path]) -> None:
             is_in_scope = last.scope is None or array.lies_in(last.scope)
             if key is None or key in settled or not is_in_scope:
                 continue
-            if not all(are_equal(other.leaves.get(key), last.leaves[key]) for other in others):
+            if one_that_differs(models, key):
                 has_own_branch = len(group.arrays) == len(group.branch.arrays)
                 raise _unknown_error(
                     last, group.branch if has_own_branch else array, group.why.rule

@@ -1,8 +1,9 @@
 """What a trainer recorded with its checkpoints: metrics, and the history of its losses."""
 
+import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -106,22 +107,20 @@ def logged_losses(checkpoint: Location) -> dict[str, str]:
     }
 
 
+def first_contradiction(earlier: Mapping[str, str], later: Mapping[str, str]) -> str | None:
+    """A key that two results of `logged_losses` both have, with different values."""
+    return next((key for key, value in earlier.items() if later.get(key, value) != value), None)
+
+
 def check_histories(checkpoints: Sequence[Location]) -> None:
     """Refuses steps of a run, in order, of which two neighbours record different histories."""
     if len(checkpoints) < 2 or not logged_losses(checkpoints[-1]):
         return
-    previous: tuple[Location, dict[str, str]] | None = None
-    for checkpoint in checkpoints:
-        losses = logged_losses(checkpoint)
-        if not losses:
-            continue
-        if previous is not None:
-            earlier, earlier_losses = previous
-            for key, value in earlier_losses.items():
-                if losses.get(key, value) != value:
-                    raise ValueError(
-                        f"{earlier} and {checkpoint} are of different runs, as after a restart: "
-                        f"their {conventions.TRAINER_STATE_FILE} has a {key} of {value} and of "
-                        f"{losses[key]}. Keep to one run with --until, --from or --match."
-                    )
-        previous = checkpoint, losses
+    histories = ((path, losses) for path in checkpoints if (losses := logged_losses(path)))
+    for (earlier, before), (later, after) in itertools.pairwise(histories):
+        if key := first_contradiction(before, after):
+            raise ValueError(
+                f"{earlier} and {later} are of different runs, as after a restart: their "
+                f"{conventions.TRAINER_STATE_FILE} has a {key} of {before[key]} and of "
+                f"{after[key]}. Keep to one run with --until, --from or --match."
+            )

@@ -49,6 +49,11 @@ def run(arguments: argparse.Namespace) -> Report:
                 taken.append(each)
                 say(f"Took {each.path.name}.")
     state = follower.state
+    if state is None and follower.has_ended:
+        raise ValueError(
+            f"{source} has no step up to {arguments.until:g} that could be taken, so there is no "
+            "average. Give a later --until."
+        )
     if state is None and not list_run(source, arguments.match).finished:
         warn(f"Nothing was taken. {no_steps(source, arguments.match)}")
 

@@ -115,7 +115,8 @@ def test_a_checkpoint_that_is_not_finite_is_skipped(doubts, bad, place):
     for step in (1, 2, 3):
         save(step, bad if step == place else step)
     assert once() == 0
-    assert f"checkpoint-{place} is skipped" in doubts.pop()
+    doubt = doubts.pop()
+    assert f"checkpoint-{place} is skipped. 'w' has NaN" in doubt and "Leave" not in doubt
     assert kept()[1] == (6 - place) / 2
 
 
@@ -436,3 +437,23 @@ def test_it_ends_at_a_last_step_that_is_not_finite(monkeypatch, doubts):
     monkeypatch.setattr(command.time, "sleep", lambda _: next(looks))
     assert main("follow run -o kept --until 2".split()) == 0
     assert kept() == ("checkpoint-1", 1) and "is skipped" in doubts.pop()
+
+
+@pytest.mark.parametrize("flags", [[], ["--once"]])
+def test_an_end_before_the_first_step_is_an_error(capsys, flags):
+    save(5, 1)
+    assert main(["follow", "run", "-o", "kept", "--until", "2", *flags]) == 1
+    assert "no step up to 2" in capsys.readouterr().err
+
+
+def test_it_says_what_a_first_step_waits_for(monkeypatch, doubts):
+    folder("run/checkpoint-1", {"model.safetensors": 1, "config.json": {}})
+    looks = iter(range(9))
+
+    def sleep(_):
+        if next(looks) == 4:
+            folder("run/checkpoint-1", {"trainer_state.json": {}})
+
+    monkeypatch.setattr(command.time, "sleep", sleep)
+    assert main("follow run -o kept --until 1".split()) == 0
+    assert "it has no trainer_state.json" in doubts.pop()

@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from ema_jax._files import conventions
+from ema_jax._files.alike import one_that_differs
 from ema_jax._files.dtypes import DType
-from ema_jax._files.mix.leaves import are_equal
 from ema_jax._files.mix.mix import Source
 from ema_jax._files.plan import Plan
 from ema_jax._paths import Path, name_of
@@ -31,15 +31,14 @@ def _refuse_quantised(
     sources: Sequence[Source], summed: Collection[Path], flags: Mapping[Path | None, str]
 ) -> None:
     """Refuses quantised weights that differ. A frozen base, as under QLoRA, is carried over."""
-    *others, last = sources
+    last = sources[-1]
     for key, leaf in last.leaves.items():
         is_opaque = leaf.dtype.kind == "V" and key not in flags
-        for other in others if is_opaque else ():
-            if not are_equal(other.leaves.get(key), leaf):
-                raise ValueError(
-                    f"{name_of(key)!r} is {leaf.dtype}, which can only be copied, and differs "
-                    f"between {other.path} and {last.path}. Dequantise the models first."
-                )
+        if is_opaque and (other := one_that_differs(sources, key)):
+            raise ValueError(
+                f"{name_of(key)!r} is {leaf.dtype}, which can only be copied, and differs "
+                f"between {other.path} and {last.path}. Dequantise the models first."
+            )
     for path, scales in _quantised(last):
         is_excluded = path in flags and not any(key in summed for key in (path, *scales))
         if is_excluded or all(flags.get(key) == "--include" for key in scales):
@@ -47,8 +46,8 @@ def _refuse_quantised(
         # Under one scale, the mean of fp8 values is right. That of integers is never taken.
         dtype = last.leaves[path].dtype
         must_agree = scales if dtype.is_floating else [*scales, path]
-        for key, other in itertools.product(must_agree, others):
-            if not are_equal(other.leaves.get(key), last.leaves[key]):
+        for key in must_agree:
+            if other := one_that_differs(sources, key):
                 raise ValueError(
                     f"{name_of(path)!r} is quantised, as {dtype} with {name_of(scales[0])!r}, and "
                     f"differs between {other.path} and {last.path}. Dequantise the models first, "

@@ -2,14 +2,13 @@
 
 import contextlib
 import json
-import math
 import pathlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ema_jax._files import conventions
-from ema_jax._files.adapters import MERGE
+from ema_jax._files.adapters import MERGE, lora_scale
 from ema_jax._files.formats.base import Stored
 from ema_jax._files.labels.files import label_by_name, label_files, unreadable_parts
 from ema_jax._files.models import Model
@@ -169,14 +168,13 @@ def _label_ids(config: Any) -> dict[str, Any]:
 
 
 def _adapter_scale(config: Any, path: Location) -> dict[str, Any]:
-    """What PEFT multiplies the product of an adapter's factors by, and where it adds rows."""
+    """An adapter's scale, and where it adds rows."""
     for key in ("r", "lora_alpha", "alpha"):
         if not isinstance(value := config.get(key), int | float | None):
             raise ValueError(f"The adapter's {key!r} is {value!r} in {path}. Write it as a number.")
     alpha_key = "lora_alpha" if "lora_alpha" in config else "alpha"
-    rank = config.get("r") or 1
-    divisor = math.sqrt(rank) if config.get("use_rslora") else rank
-    scales = {f"scale ({alpha_key}, r and use_rslora)": (config.get(alpha_key) or 0) / divisor}
+    scale = lora_scale(config, config.get(alpha_key) or 0, config.get("r") or 1)
+    scales = {f"scale ({alpha_key}, r and use_rslora)": scale}
     for key in ("alpha_pattern", "trainable_token_indices"):
         if config.get(key):
             scales[key] = config[key]

@@ -30,7 +30,7 @@ from ema_jax._files.formats.base import Damaged, Stored
 from ema_jax._files.formats.safetensors import Sharded
 from ema_jax._files.metrics import logged_losses
 from ema_jax._files.mix.leaves import Leaf
-from ema_jax._files.mix.mix import Diverged, Mix, NotFinite, Source
+from ema_jax._files.mix.mix import Mix, NotFinite, Source
 from ema_jax._files.outputs import SAME, is_model_folder
 from ema_jax._files.plan import Plan, Request
 from ema_jax._files.planning import plan_average
@@ -155,7 +155,7 @@ class Follower:
                 self._newest = each.path, version
                 return
             before = self.state
-            if self._take(each, version, is_newest, is_last_look):
+            if self._take(each, version, is_newest):
                 if before and each is new[0]:
                     _warn_of_a_gap(before, each.step, run)
                 assert self.state is not None
@@ -164,15 +164,14 @@ class Follower:
         self.has_ended |= any(step > self._until for step in run.finished)
         self.has_ended |= self.state is not None and self.state.step >= self._until
 
-    def _take(self, step: Step, version: object, is_newest: bool, is_last_look: bool) -> bool:
+    def _take(self, step: Step, version: object, is_newest: bool) -> bool:
         """Whether it could be folded in."""
         try:
             with _unless_it_changes(step.path, version):
                 if is_ours(existing(step.path)):
                     return False
                 if sign := self._awaited_sign(step, is_newest):
-                    if is_last_look:
-                        warn(f"{step.path} is not taken yet: it has no {sign}, and no successor.")
+                    warn(f"{step.path} is not taken yet: it has no {sign}, and no successor.")
                     return False
                 self._fold(step, version)
         except _Unusable as problem:
@@ -349,8 +348,8 @@ def _unless_it_changes(path: Location, version: object) -> Iterator[None]:
     """An error stands only if it is no fault of this checkpoint's values, or of its writer."""
     try:
         yield
-    except (NotFinite, Diverged) as error:
-        raise _NotFinite(error) from None
+    except NotFinite as error:
+        raise _NotFinite(error.fault) from None
     except (Changed, Damaged, Incomplete) as error:
         raise _Unusable(error) from None
     except (ValueError, FileNotFoundError):

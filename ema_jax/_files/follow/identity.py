@@ -13,7 +13,7 @@ from ema_jax._files import conventions
 from ema_jax._files.checkpoints import Checkpoint, open_checkpoint
 from ema_jax._files.follow.state import State
 from ema_jax._files.follow.watch import version_of
-from ema_jax._files.metrics import logged_losses
+from ema_jax._files.metrics import first_contradiction, logged_losses
 from ema_jax._files.runs import Run
 from ema_jax._files.step_names import StepNumber
 from ema_jax._files.storage.bucket import each_of
@@ -80,14 +80,12 @@ class Identity:
 
     def check_history(self, state: State, path: Location) -> None:
         """A checkpoint of transformers still shows the losses of steps that are gone."""
-        losses = logged_losses(path) if state.losses else {}
-        for key, value in (state.losses or {}).items():
-            if losses.get(key, value) != value:
-                raise ValueError(
-                    f"{path} records another {key} than the steps in {self._folder}, so it is of "
-                    "another run. If it is left from before a restart, move it out of the run. "
-                    "Otherwise choose another output."
-                )
+        if state.losses and (key := first_contradiction(state.losses, logged_losses(path))):
+            raise ValueError(
+                f"{path} records another {key} than the steps in {self._folder}, so it is of "
+                "another run. If it is left from before a restart, move it out of the run. "
+                "Otherwise choose another output."
+            )
 
     def _compare(
         self, state: State, finished: dict[StepNumber, Location]

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from ema_jax._files import conventions
 from ema_jax._files.formats import format_of
+from ema_jax._files.formats.orbax import awaits_commit
 from ema_jax._files.storage.files import File
 from ema_jax._files.storage.listing import Folder, entry_at, fingerprint
 from ema_jax._files.storage.locations import Location
@@ -42,11 +43,8 @@ def missing_sign(step: Location) -> str | None:
     """What a known trainer writes last, if this looks like its step and lacks that."""
     folder = Folder(step)
     names = folder.entries.keys()
-    if file := folder.file(conventions.ORBAX_STEP_FILE):
-        is_committed = conventions.ORBAX_COMMIT_FILE in names or file.whole.json_object().get(
-            "commit_timestamp_nsecs"
-        )
-        return None if is_committed else "commit time"
+    if conventions.ORBAX_STEP_FILE in names:
+        return "commit time" if awaits_commit(folder) else None
     for name in folder.subfolders():
         if name.endswith("_ema"):  # diffusers' scripts save the average first.
             raw = folder.entries.get(name.removesuffix("_ema"))

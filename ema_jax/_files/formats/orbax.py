@@ -189,10 +189,16 @@ def _is_finished(folder: Folder) -> bool | None:
         return False  # Orbax would not restore it, and may delete it.
     if any(_COMMIT_FILE in item.entries for item in _items(folder).values()):
         return None  # Its Orbax writes such files, so a copy of the step may be under way.
-    step_file = folder.file(_STEP_FILE)
-    if step_file is None:
-        return True  # An Orbax this old named a folder only once it was whole.
-    return True if step_file.whole.json_object().get("commit_timestamp_nsecs") else None
+    # An Orbax so old that it writes no step file named a folder only once it was whole.
+    return None if awaits_commit(folder) else True
+
+
+def awaits_commit(folder: Folder) -> bool:
+    """Whether Orbax has begun this step, and noted its end in neither way."""
+    file = folder.file(_STEP_FILE)
+    if file is None or _COMMIT_FILE in folder.entries:
+        return False
+    return not file.whole.json_object().get("commit_timestamp_nsecs")
 
 
 def _described(file: File, store: Store) -> tuple[dict[str, Any], list[_Entry]]:

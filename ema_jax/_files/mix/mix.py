@@ -58,18 +58,21 @@ class Source:
 
 
 class NotFinite(ValueError):
-    """An average that would hold NaN or infinity. `culprit` is None if it overflows."""
+    """An average that would hold NaN or infinity. `culprit` is None if it overflows.
+
+    Attributes:
+        fault: The message, less the advice to leave the culprit out.
+    """
 
     def __init__(self, path: Path, dtype: DType, culprit: Source | None) -> None:
-        self.culprit = culprit
         if culprit is None:
-            message = f"The average of {name_of(path)!r} overflows {dtype}. Use a wider dtype."
+            self.fault = f"The average of {name_of(path)!r} overflows {dtype}. Use a wider dtype."
         else:
-            message = (
+            self.fault = (
                 f"{name_of(path)!r} has NaN or infinite values in {culprit.path} that another "
-                "input lacks, as after a diverged run. Leave that checkpoint out."
+                "input lacks, as after a diverged run."
             )
-        super().__init__(message)
+        super().__init__(f"{self.fault} Leave that checkpoint out." if culprit else self.fault)
 
 
 class Diverged(ValueError):
