@@ -330,6 +330,31 @@ def test_a_resume_from_an_earlier_step_goes_on(doubts):
     assert once() == 0 and kept() == ("checkpoint-5", 4)
 
 
+@pytest.mark.parametrize("deleted", [(), (30, 40, 50), (10, 20)])
+def test_a_resume_that_saves_at_other_steps_is_reported(doubts, deleted):
+    for step in (10, 20, 30, 40, 50):
+        save(step, 1)
+    assert once() == 0
+    for step in deleted:
+        shutil.rmtree(f"run/checkpoint-{step}")
+    save(27, 100), save(55, 7)
+    assert once() == 0 and kept() == ("checkpoint-55", 2)
+    assert "to step 20. The average keeps the abandoned steps 30, 40, 50" in doubts.pop(0)
+    save(60, 2)
+    assert once() == 0 and not any("gone back" in doubt for doubt in doubts)
+    doubts.clear()
+
+
+@pytest.mark.parametrize("is_rotated", [False, True])
+def test_a_skipped_step_that_stays_is_no_sign_of_a_resume_or_another_run(doubts, is_rotated):
+    save(1, 1), save(2, np.nan), save(3, 3)
+    assert once() == 0 and "is skipped" in doubts.pop()
+    for step in (1, 3) * is_rotated:
+        shutil.rmtree(f"run/checkpoint-{step}")
+    save(4, 5)
+    assert once() == 0 and kept() == ("checkpoint-4", 3)
+
+
 def test_another_run_that_trains_only_its_head_is_refused():
     def save_head(step, value):
         frozen = {f"norm{n}": np.ones(2) for n in range(9)}

@@ -155,7 +155,7 @@ class Follower:
                 self._newest = each.path, version
                 return
             before = self.state
-            if self._take(each, version, is_newest):
+            if self._take(each, version, run):
                 if before and each is new[0]:
                     _warn_of_a_gap(before, each.step, run)
                 assert self.state is not None
@@ -164,8 +164,9 @@ class Follower:
         self.has_ended |= any(step > self._until for step in run.finished)
         self.has_ended |= self.state is not None and self.state.step >= self._until
 
-    def _take(self, step: Step, version: object, is_newest: bool) -> bool:
+    def _take(self, step: Step, version: object, run: Run) -> bool:
         """Whether it could be folded in."""
+        is_newest = step is run.steps[-1]
         try:
             with _unless_it_changes(step.path, version):
                 if is_ours(existing(step.path)):
@@ -173,7 +174,7 @@ class Follower:
                 if sign := self._awaited_sign(step, is_newest):
                     warn(f"{step.path} is not taken yet: it has no {sign}, and no successor.")
                     return False
-                self._fold(step, version)
+                self._fold(step, version, run)
         except _Unusable as problem:
             later = " It is tried again if it changes." if is_newest else ""
             warn(f"{step.path} is skipped. {problem}{later}")
@@ -253,7 +254,7 @@ class Follower:
         else:
             warn(f"{step} stays, since it has changed since it was written. Remove it yourself.")
 
-    def _fold(self, step: Step, version: object) -> None:
+    def _fold(self, step: Step, version: object, run: Run) -> None:
         try:
             checkpoint = open_checkpoint(step.path)
         except (ValueError, FileNotFoundError) as error:
@@ -271,6 +272,7 @@ class Follower:
             name=_step_name(checkpoint.stored),
             run=self._path_to_run,
             taken=taken,
+            passed_over=[x.step for x in run.steps if x.step < step.step and x.step not in taken],
             abandoned=state.abandoned if state else [],
             losses=(state and state.losses) or dict([*logged_losses(step.path).items()][-1:]),
         )

@@ -50,21 +50,23 @@ class Identity:
         finished = run.finished
         same, changed = self._compare(state, finished)
         is_moved = state.run != self._path_to_run
-        has_all_steps = len(state.taken) == state.checkpoints
-        strangers = [x for x in finished if 0 < x <= state.step and x not in state.taken]
+        strangers = state.strangers_among(finished)
         if same:
             is_another = bool(changed) and (is_moved or min(changed) < min(same))
         else:  # If all that was taken has been rotated away, only the path and the steps can tell.
-            is_another = is_moved or bool(changed) or (has_all_steps and bool(strangers))
+            is_another = is_moved or bool(changed) or bool(strangers)
         if is_another and finished:
             raise self._another_run(state, run.path, is_moved)
 
         # Later on, a trainer that keeps its best checkpoints may delete its newest.
         has_lost_newest = not self._has_looked and run.steps and run.steps[-1].step < state.step
         self._has_looked = True
+        # A trainer that saves by the clock writes other steps after a resume, not the same again.
+        first_new = min([*changed, *strangers], default=state.step)
+        earlier = [x for x in same if x < first_new] or [x for x in state.taken if x < first_new]
         abandoned = []
-        if same and (changed or has_lost_newest):
-            resumed = max(step for step in same if step < min(changed, default=state.step))
+        if same and earlier and (changed or strangers or has_lost_newest):
+            resumed = max(earlier)
             abandoned = [x for x in state.taken if x > resumed and x not in state.abandoned]
             if abandoned:
                 warn(

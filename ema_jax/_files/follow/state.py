@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 from ema_jax._files import conventions
@@ -27,6 +28,8 @@ class State:
         name: That of the last one, and of the step in the output's folder.
         run: The path to its run from the output's folder, so that the two can move together.
         taken: Each step, with a checksum of its weights in the run. Version 1 noted only the last.
+        passed_over: The run's other steps before the last one, when that was taken. Any more are
+            of a trainer that went back. Version 1 did not note them.
         losses: A loss that transformers logged early in the run.
         abandoned: Those that the run has since gone back on.
         contents: A checksum of the names and sizes in its step, once that is whole.
@@ -38,6 +41,7 @@ class State:
     name: str
     run: str
     taken: dict[StepNumber, int]
+    passed_over: list[StepNumber] | None
     losses: dict[str, str] | None
     abandoned: list[StepNumber]
     contents: int | None = None
@@ -45,6 +49,13 @@ class State:
     @property
     def step(self) -> StepNumber:
         return max(self.taken)
+
+    def strangers_among(self, steps: Iterable[StepNumber]) -> list[StepNumber]:
+        """Those that have appeared before the last step, since it was taken."""
+        if self.passed_over is None:
+            return []
+        unknown = (x for x in steps if x not in self.taken and x not in self.passed_over)
+        return [x for x in unknown if 0 < x < self.step]
 
     @property
     def average_file(self) -> str:
@@ -106,7 +117,7 @@ def _from_version_1(content: dict[str, Any]) -> dict[str, Any]:
     """Its default was the plain mean."""
     state = content["state"]
     for each in filter(None, (state, content["next"])):
-        each["taken"] = [[each["step"], each["checksum"]]]
+        each.update(taken=[[each["step"], each["checksum"]]], passed_over=None, abandoned=[])
     return content | {
         "version": _VERSION,
         "options": content["options"]
@@ -124,8 +135,9 @@ def _state(stored: dict[str, Any]) -> State:
         name=_typed(stored["name"], str),
         run=_typed(stored["run"], str),
         taken={_typed(step, int | float): _typed(crc, int) for step, crc in stored["taken"]},
+        passed_over=_typed(stored["passed_over"], list | None),
         losses=_typed(stored["losses"], dict | None),
-        abandoned=[_typed(step, int | float) for step in stored.get("abandoned", ())],
+        abandoned=[_typed(step, int | float) for step in stored["abandoned"]],
         contents=_typed(stored.get("contents"), int | None),
     )
     is_a_name = state.name.strip(".") and "/" not in state.name  # That entry will be removed.
