@@ -6,6 +6,7 @@ import optax
 from flax import nnx
 
 import ema_jax
+from tests.checkpoints import saved
 from tests.models import X
 
 
@@ -34,3 +35,15 @@ def sgd_ema(**options):
 
 def values(model, kind=(nnx.Param, nnx.BatchStat)):
     return jax.tree.map(np.array, nnx.to_pure_dict(nnx.state(model, kind)))
+
+
+def train_and_save(folder):
+    """Saves two steps, as `a` and `b`. Gives the model, the last tree, and each step's values."""
+    model, history = Model(), []
+    optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+    for name in "ab":
+        train_step(model, optimizer)
+        history.append(values(model))
+        tree = {"model": nnx.state(model), "optimizer": nnx.state(optimizer)}
+        saved(folder / name, tree)
+    return model, tree, history

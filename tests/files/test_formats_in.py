@@ -94,12 +94,7 @@ def test_doubt_lists_the_choices(tmp_path, states, save, choices):
 
 
 def test_nnx_in_and_out(tmp_path):
-    net, history = nnx_models.Model(), []
-    optimizer = nnx.Optimizer(net, optax.adam(0.1), wrt=nnx.Param)
-    for name in "ab":
-        nnx_models.train_step(net, optimizer)
-        history.append(nnx_models.values(net))
-        saved(tmp_path / name, {"model": nnx.state(net), "optimizer": nnx.state(optimizer)})
+    net, _, history = nnx_models.train_and_save(tmp_path)
     checkpoint.write_average("out", ["a", "b"], format="orbax")
     params = checkpoint.average(["a", "b"], like=nnx.state(net, nnx.Param))
     chex.assert_trees_all_equal(nnx.to_pure_dict(params["first"]), mean(history)["first"])

@@ -124,13 +124,7 @@ def test_a_train_state_restores(tmp_path):
 
 
 def test_nnx_restores_with_its_keys(tmp_path):
-    model, history = nnx_models.Model(), []
-    optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
-    for name in "ab":
-        nnx_models.train_step(model, optimizer)
-        history.append(nnx_models.values(model))
-        tree = {"model": nnx.state(model), "optimizer": nnx.state(optimizer)}
-        saved(tmp_path / name, tree)
+    model, tree, history = nnx_models.train_and_save(tmp_path)
     checkpoint.write_average("out", ["a", "b"], format="same")
     restored = ocp.StandardCheckpointer().restore(tmp_path / "out", tree)
     chex.assert_trees_all_equal(restored["optimizer"], tree["optimizer"])
