@@ -11,6 +11,7 @@ from tests.models import X, make_state, train_step
 from tests.reference import load_trace, stepper
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("restore", "mode", "sign"), [("before_best", "min", 1), ("best", "max", -1)]
 )

@@ -38,6 +38,7 @@ def test_every_trace_is_here():
     assert (len(AVERAGES), len(FIVE_SYSTEMS)) == (46, 18)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", AVERAGES)
 def test_trace_under_jit(name):
     trace = load_trace(name)

@@ -72,6 +72,7 @@ def test_grad_and_vmap_lower_for_every_platform(name, platform):
         np.testing.assert_allclose(slopes(scales), 0.75 * scales, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [dict(dtype=jnp.bfloat16), dict(compensated=True)], ids=str)
 def test_slices_give_the_bits_of_a_whole_leaf(options):
     params = weights((1040, 1024), (1101, 1001), (3, 512, 1024), (2**20 + 5,))
@@ -105,6 +106,7 @@ def test_the_switch(options):
     np.testing.assert_allclose(shrink(tx, first)[0], first * factor(options), rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "complex64"])
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, "largest"])
 def test_skip_nonfinite_sees_one_element_and_no_overflow_of_its_own(dtype, value):

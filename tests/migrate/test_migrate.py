@@ -87,6 +87,7 @@ def test_the_step_places_a_new_schedule():
         migrate(state, tx, params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["typed", "orbax"])
 @pytest.mark.parametrize(
     "options",

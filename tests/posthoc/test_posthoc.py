@@ -344,6 +344,7 @@ def test_a_dry_run_shows_the_snapshots_and_the_leaves(run, capsys):
     assert {x["path"]: x["bytes"] for x in found["leaves"]} == {"frozen/m": 8, "w": 2000}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", [power(0.1), constant(0.9)], ids=str)
 def test_a_snapshot_from_before_the_weights_were_loaded_is_not_used(tmp_path, schedule):
     small = {f"bias_{n}": jnp.zeros(1) for n in range(99)}  # The load changes none of these.
