@@ -51,6 +51,7 @@ LAST = "constant rate, last checkpoint"
 SEARCH = "the same run, `search`"
 FOLLOW = "the same run, `follow`"
 DECAY = "linear decay"
+SEED_COLUMNS = *(f"Seed {seed}" for seed in SEEDS), "Mean"
 
 # `follow`'s flags, to compare with its default. A decay of 1 is the plain mean.
 OTHER_WIDTHS = "--sigma-rel=0.05", "--sigma-rel=0.1", "--sigma-rel=0.2", "--decay=1"
@@ -140,6 +141,10 @@ def score(work: pathlib.Path, model: str | pathlib.Path, split: str) -> Result:
     return {"loss": float(stdout_of(score_command(work, model, split)).splitlines()[-1])}
 
 
+def follow_name(flags: Sequence[str]) -> str:
+    return "".join(("follow", *flags))
+
+
 @dataclasses.dataclass(frozen=True)
 class Run:
     """One fine-tune, and all that is made from it. Each method is a stage that runs only once."""
@@ -194,7 +199,8 @@ class Run:
         return self.last_checkpoint if self.schedule == LINEAR else self.followed(ema_jax)
 
     def followed(self, ema_jax: Sequence[str], *flags: str) -> pathlib.Path:
-        return self.folder / self.follow(ema_jax, *flags)["output"] / self.last_checkpoint.name
+        self.follow(ema_jax, *flags)
+        return self.folder / follow_name(flags) / self.last_checkpoint.name
 
     def validate(self, ema_jax: Sequence[str] = ()) -> Result:
         model = self.shipped(ema_jax)
@@ -217,13 +223,13 @@ class Run:
         return run_once(self.folder / "search.json", stage)
 
     def follow(self, ema_jax: Sequence[str], *flags: str) -> Result:
-        name = "".join(("follow", *flags))
+        name = follow_name(flags)
 
         def stage() -> Result:
             output = self.folder / name
             remove_folder(output)  # `follow` would resume, and its cost would come out too low.
             stdout_of([*ema_jax, "follow", self.checkpoints, "-o", f"{output}/", "--once", *flags])
-            return {"output": name}
+            return {}
 
         return run_once(self.folder / f"{name}.json", stage)
 
@@ -265,20 +271,20 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
     print(flush=True)
 
 
+def cells(values: Sequence[float], spec: str) -> list[str]:
+    """One for each of `SEED_COLUMNS`."""
+    return [f"{value:{spec}}" for value in (*values, statistics.mean(values))]
+
+
 def print_losses(losses: dict[str, list[float]]) -> None:
-    columns = [*(f"Seed {seed}" for seed in SEEDS), "Mean"]
-
-    def cells(values: Sequence[float], spec: str) -> list[str]:
-        return [f"{value:{spec}}" for value in (*values, statistics.mean(values))]
-
     rows = [(method, *cells(values, ".3f")) for method, values in losses.items()]
-    print_table(("Test loss", *columns), rows)
+    print_table(("Test loss", *SEED_COLUMNS), rows)
 
     rows = []
     for method, values in losses.items():
         if method != DECAY:
             rows.append((method, *cells(np.subtract(values, losses[DECAY]).tolist(), "+.3f")))
-    print_table(("Minus linear decay", *columns), rows)
+    print_table(("Minus linear decay", *SEED_COLUMNS), rows)
 
 
 def print_gains(last: Sequence[float], losses: dict[str, list[float]]) -> None:
@@ -287,10 +293,8 @@ def print_gains(last: Sequence[float], losses: dict[str, list[float]]) -> None:
     rows = []
     for method, by_seed in gains.items():
         share = by_seed.mean() / gains[SEARCH].mean()
-        rows.append(
-            (method, *(f"{gain:.3f}" for gain in (*by_seed, by_seed.mean())), f"{share:.0%}")
-        )
-    print_table(("Gain", *(f"Seed {seed}" for seed in SEEDS), "Mean", "Of `search`'s"), rows)
+        rows.append((method, *cells(by_seed.tolist(), ".3f"), f"{share:.0%}"))
+    print_table(("Gain", *SEED_COLUMNS, "Of `search`'s"), rows)
 
 
 def print_tuning(tuning: dict[str, list[Run]]) -> None:
